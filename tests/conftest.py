@@ -1,0 +1,36 @@
+"""Settings and fixtures for the whole test tree."""
+
+import functools
+
+import jax
+import pytest
+
+# The tests' arrays are tiny, so compiling takes nearly all of their time.
+jax.config.update("jax_disable_most_optimizations", True)
+
+pytest.register_assert_rewrite("rnn_cases")
+
+
+@functools.cache
+def _cudnn_device():
+    """A real GPU if there is one; otherwise the CPU, with the stand-in for cuDNN installed."""
+    if jax.default_backend() == "gpu":
+        return jax.devices()[0]
+    from cudnn.stand_in import install
+
+    install()
+    return jax.devices("cpu")[0]
+
+
+@pytest.fixture(params=["xla", "cpu", "cudnn"])
+def implementation(request):
+    """Each implementation's name, with a device that runs it as the default device.
+
+    Nothing is skipped, so a missing kernel fails its tests. `rnn_cases.on` narrows the list.
+    """
+    if request.param == "cudnn":
+        device = _cudnn_device()
+    else:
+        device = jax.devices(None if request.param == "xla" else "cpu")[0]
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
+        yield request.param
