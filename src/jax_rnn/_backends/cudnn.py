@@ -19,9 +19,9 @@ from jax_rnn._params import Params
 from jax_rnn._spec import GRUSpec, LSTMSpec, Spec
 
 # JAX's matmul precisions that ask for no more than TF32 gives.
-_TF32_PRECISIONS = frozenset(
-    [None, "default", "fastest", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"]
-    + ["BF16_BF16_BF16", "BF16_BF16_F32", "F16_F16_F16", "F16_F16_F32"]
+_TF32_PRECISIONS = (
+    *(None, "default", "bfloat16", "high", "tensorfloat32"),
+    *("TF32_TF32_F32", "BF16_BF16_BF16", "BF16_BF16_F32", "F16_F16_F16", "F16_F16_F32"),
 )
 _FIRST_VERSION_WITH_BFLOAT16 = 91300
 _MAX_ELEMENTS = 2**31 - 1  # cuDNN's sizes and strides are 32 bits wide.

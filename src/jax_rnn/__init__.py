@@ -1,0 +1,29 @@
+"""Fast LSTM, GRU and Elman stacks for JAX, behind one call."""
+
+from jax_rnn._flat import from_canonical, from_flat, params_size, to_canonical, to_flat
+from jax_rnn._layers import explain, rnn, step
+from jax_rnn._params import CellParams, LSTMCarry, init, zero_carry
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._unroll import unroll
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CellParams",
+    "ElmanSpec",
+    "GRUSpec",
+    "LSTMCarry",
+    "LSTMSpec",
+    "Spec",
+    "explain",
+    "from_canonical",
+    "from_flat",
+    "init",
+    "params_size",
+    "rnn",
+    "step",
+    "to_canonical",
+    "to_flat",
+    "unroll",
+    "zero_carry",
+]

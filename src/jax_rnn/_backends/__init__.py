@@ -1,0 +1,1 @@
+"""The implementations, and what joins them to JAX."""

@@ -1,0 +1,231 @@
+"""Our C++ kernel in `ffi/cpu`: one layer, in both directions, a call."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rnn._backends import library
+from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
+from jax_rnn._params import CellParams, LSTMCarry
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
+
+_TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
+_MAX_THREADS = 256
+# As in ffi/cpu/layer.h.
+_LSTM, _GRU, _TANH, _RELU = range(4)
+_SAVED_VECTORS = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    native = library.load("cpu")
+    native.jax_rnn_cpu_instruction_sets.restype = ctypes.c_char_p
+    native.jax_rnn_cpu_instruction_set.restype = ctypes.c_char_p
+    _configure(native, *_settings_from_environment())
+    for target in _TARGETS:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(native[target]), platform="cpu")
+    return native
+
+
+def _settings_from_environment() -> tuple[str | None, int | None]:
+    threads = os.environ.get("JAX_RNN_CPU_THREADS")
+    if threads and not (threads.isdecimal() and 1 <= int(threads) <= _MAX_THREADS):
+        raise ValueError(
+            f"JAX_RNN_CPU_THREADS must be a number from 1 to {_MAX_THREADS}, but is {threads!r}."
+        )
+    return os.environ.get("JAX_RNN_CPU_ISA") or None, int(threads) if threads else None
+
+
+def _configure(native: Any, isa: str | None, threads: int | None, slices: int = 0) -> None:
+    if not native.jax_rnn_cpu_configure((isa or "").encode(), threads or 0, slices):
+        raise ValueError(
+            f"The instruction set {isa!r} (JAX_RNN_CPU_ISA) is not one of this machine's: "
+            f"{native.jax_rnn_cpu_instruction_sets().decode()}."
+        )
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The instruction sets that this machine can run, the fastest last."""
+    return tuple(_library().jax_rnn_cpu_instruction_sets().decode().split())
+
+
+def instruction_set() -> str:
+    """The instruction set in use."""
+    return _library().jax_rnn_cpu_instruction_set().decode()
+
+
+@contextlib.contextmanager
+def forced(
+    isa: str | None = None, threads: int | None = None, slices: int | None = None
+) -> Iterator[None]:
+    """For tests: overrides the kernel's own choices, in programs already compiled too.
+
+    Args:
+        isa: The instruction set.
+        threads: How many ways the work is split, however small it is.
+        slices: How many of those share one sequence, by hidden units.
+    """
+    usual_isa, usual_threads = _settings_from_environment()
+    if threads is not None or slices is not None:
+        threads = max(threads or 1, slices or 1)
+    _configure(_library(), isa or usual_isa, threads or usual_threads, slices or int(bool(threads)))
+    try:
+        yield
+    finally:
+        _configure(_library(), usual_isa, usual_threads)
+
+
+def _cell(spec: Spec) -> int:
+    if isinstance(spec, ElmanSpec):
+        return _TANH if spec.nonlinearity == "tanh" else _RELU
+    return _LSTM if isinstance(spec, LSTMSpec) else _GRU
+
+
+def _in_memory_order(call: Call, steps: Any) -> Any:
+    """Swaps batch and time if that undoes the user's layout. It is its own inverse."""
+    return steps.swapaxes(1, 2) if call.time_major and steps is not None else steps
+
+
+def _cell_arrays(params: CellParams, carry: Any) -> list[Any]:
+    c, h = carry if isinstance(carry, LSTMCarry) else (None, carry)
+    return [params.w_ih, params.w_hh, params.b_ih, params.b_hh, params.peephole, c, h]
+
+
+def _state_arrays(carry: Any) -> list[Any]:
+    return [leaf for s in carry for leaf in (s if isinstance(s, LSTMCarry) else (None, s))]
+
+
+def _as_carry(arrays: list[Any]) -> tuple[Any, ...]:
+    pairs = zip(arrays[::2], arrays[1::2], strict=True)
+    return tuple(h if c is None else LSTMCarry(c, h) for c, h in pairs)
+
+
+def _launch(
+    target: str, call: Call, operands: Operands, extra: list[Any], results: list[Any]
+) -> Any:
+    """Calls a handler. The order of buffers is described in ffi/cpu/binding.cc.
+
+    None in a list is a buffer that is left out. The handler learns which those are from a bit mask.
+    """
+    spec = call.spec
+    arguments = [_in_memory_order(call, operands.inputs), operands.mask, operands.restarts]
+    for params, carry in zip(operands.weights, operands.carry, strict=True):
+        arguments += _cell_arrays(params, carry)
+    arguments += extra
+
+    def present(buffers: list[Any]) -> np.int64:
+        return np.int64(sum(1 << i for i, buffer in enumerate(buffers) if buffer is not None))
+
+    types = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in results if r is not None]
+    values = iter(
+        jax.ffi.ffi_call(target, types)(
+            *(argument for argument in arguments if argument is not None),
+            arguments=present(arguments),
+            results=present(results),
+            cell=np.int64(_cell(spec)),
+            directions=np.int64(spec.num_directions),
+            reverse=spec.reverse,
+            time_major=call.time_major,
+            forget_bias=np.float32(getattr(spec, "forget_bias", 0.0)),
+            cell_clip=np.float32(getattr(spec, "cell_clip", None) or np.inf),
+        )
+    )
+    return [None if result is None else next(values) for result in results]
+
+
+class _CpuKernel(Kernel):
+    name = "cpu"
+    platform = "cpu"
+    max_steps = 2**31 - 1  # Step numbers have 32 bits.
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def unavailable(self) -> str | None:
+        try:
+            _library()
+        except library.Unavailable as error:
+            return str(error)
+        return None
+
+    def refusal(self, call: Call) -> str | None:
+        spec = call.spec
+        if call.state_dtype != np.float32:
+            return f"it computes in float32, and the call has {call.state_dtype}"
+        if isinstance(spec, LSTMSpec) and spec.proj_size is not None:
+            return "it has no projection (`proj_size`)"
+        if isinstance(spec, GRUSpec) and not spec.reset_after:
+            return "it has no GRU with `reset_after=False`"
+        for name, usual in (("gate_fn", jax.nn.sigmoid), ("activation_fn", jnp.tanh)):
+            if getattr(spec, name, None) not in (None, usual):
+                return f"it cannot run a custom `{name}`"
+        return None
+
+    def describe(self, call: Call) -> str:
+        return f"the native kernel, in float32 with {instruction_set()} instructions"
+
+    def compute_dtype(self, call: Call) -> np.dtype:
+        return np.dtype(np.float32)
+
+    def residual_types(self, call: Call, steps: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        spec = call.spec
+        width = _SAVED_VECTORS[_cell(spec)] * spec.hidden_size
+        # Not floats: skipped steps are never written, and must not trip `jax_debug_nans`.
+        saved = jax.ShapeDtypeStruct((spec.num_directions, steps, width), np.uint32)
+        return (saved,) if width else ()
+
+    def _run(self, target: str, call: Call, operands: Operands, saved: Any) -> tuple[Results, Any]:
+        shape = _in_memory_order(call, operands.inputs).shape
+        outputs = jax.ShapeDtypeStruct((*shape[:-1], call.spec.output_size), np.float32)
+        results = [outputs, saved, *_state_arrays(operands.carry)]
+        outputs, saved, *states = _launch(target, call, operands, [], results)
+        return Results(_as_carry(states), _in_memory_order(call, outputs)), saved
+
+    def infer(self, call: Call, operands: Operands) -> Results:
+        return self._run("jax_rnn_cpu_infer", call, operands, None)[0]
+
+    def forward(self, call: Call, operands: Operands) -> tuple[Results, tuple[jax.Array, ...]]:
+        *rows, steps, _ = operands.inputs.shape
+        types = self.residual_types(call, steps)
+        saved = jax.ShapeDtypeStruct((*rows, *types[0].shape), types[0].dtype) if types else None
+        results, saved = self._run("jax_rnn_cpu_forward", call, operands, saved)
+        return results, () if saved is None else (saved,)
+
+    def backward(
+        self,
+        call: Call,
+        operands: Operands,
+        outputs: jax.Array,
+        residuals: tuple[jax.Array, ...],
+        cotangents: Results,
+        *,
+        for_weights: bool,
+        for_inputs: bool,
+    ) -> Gradients:
+        def gradient(weight: Any) -> Any:
+            shape = (len(operands.inputs), *weight.shape[1:])
+            return jax.ShapeDtypeStruct(shape, np.float32) if for_weights else None
+
+        extra = [_in_memory_order(call, steps) for steps in (outputs, cotangents.outputs)]
+        extra += [residuals[0] if residuals else None, *_state_arrays(cotangents.carry)]
+        results = []
+        for params, carry in zip(operands.weights, operands.carry, strict=True):
+            # The directions run at once, so each writes the inputs' gradient to its own buffer.
+            results.append(_in_memory_order(call, operands.inputs) if for_inputs else None)
+            results += _cell_arrays(jax.tree.map(gradient, params), carry)
+        values = _launch("jax_rnn_cpu_backward", call, operands, extra, results)
+        cells = [values[start : start + 8] for start in range(0, len(values), 8)]
+        weights = tuple(CellParams(*cell[1:5], peephole=cell[5]) for cell in cells)
+        inputs = functools.reduce(jnp.add, (cell[0] for cell in cells)) if for_inputs else None
+        carry = _as_carry([state for cell in cells for state in cell[6:]])
+        return Gradients(weights, _in_memory_order(call, inputs), carry)
+
+
+KERNEL: Kernel = _CpuKernel()

@@ -1,0 +1,66 @@
+"""Moves rows between groups, as `vmap` and shared weights require. See `Operands`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+
+def count(tree: Any) -> int:
+    """The length of the leading axis: the groups of data, or the sets of weights."""
+    return jax.tree.leaves(tree)[0].shape[0]
+
+
+def regroup(rows: Any, groups: int) -> Any:
+    """Deals the same rows, in order, into another number of groups."""
+    return jax.tree.map(
+        lambda a: a.reshape(groups, len(a) * a.shape[1] // groups, *a.shape[2:]), rows
+    )
+
+
+def repeat(weights: Any, groups: int) -> Any:
+    """One set of weights for each group."""
+    return jax.tree.map(lambda a: jnp.repeat(a, groups // len(a), axis=0), weights)
+
+
+def sum_to(gradients: Any, sets: int) -> Any:
+    """Adds each group's gradient to that of its set of weights: the transpose of `repeat`."""
+    each = count(gradients) // sets
+    if each == 1:
+        return gradients
+    return jax.tree.map(lambda a: a.reshape(sets, each, *a.shape[1:]).sum(axis=1), gradients)
+
+
+class Mapped:
+    """An operand of a batching rule, with the axis that `vmap` maps or None."""
+
+    def __init__(self, value: jax.Array, axis: int | None) -> None:
+        self.value, self.axis = value, axis
+
+
+def is_mapped(tree: Any) -> bool:
+    """Whether `vmap` maps any leaf."""
+    return any(leaf.axis is not None for leaf in jax.tree.leaves(tree))
+
+
+def merge(tree: Any, size: int, mesh_axis: Any) -> Any:
+    """Makes the mapped axis, of length `size`, the major part of the leading one."""
+
+    def merge_leaf(leaf: Mapped) -> jax.Array:
+        value = batching.bdim_at_front(leaf.value, leaf.axis, size, mesh_axis)
+        return value.reshape(size * value.shape[1], *value.shape[2:])
+
+    return jax.tree.map(merge_leaf, tree)
+
+
+def merge_weights(weights: Any, size: int, mesh_axis: Any) -> Any:
+    """As `merge`, but one set that everyone shares stays one set."""
+    if not is_mapped(weights) and all(len(leaf.value) == 1 for leaf in jax.tree.leaves(weights)):
+        return jax.tree.map(lambda leaf: leaf.value, weights)
+    return merge(weights, size, mesh_axis)
+
+
+def split(tree: Any, size: int) -> Any:
+    """Takes the mapped axis back out of the leading one."""
+    return jax.tree.map(lambda a: a.reshape(size, len(a) // size, *a.shape[1:]), tree)

@@ -1,0 +1,158 @@
+"""All parameters as one vector, laid out as cuDNN's weight space, and one matrix a gate."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rnn._checks import Shape, as_float_array
+from jax_rnn._params import CellParams, Params, cell_shapes, check_params
+from jax_rnn._spec import LSTMSpec, Spec, check_spec
+
+# Each section holds its fields for every cell before the next section begins.
+_SECTIONS = (("w_ih", "w_hh", "w_hr"), ("b_ih", "b_hh"), ("peephole",))
+
+
+def _layout(spec: Spec) -> list[tuple[int, str, Shape]]:
+    """The cell, field and shape of each block of the flat vector, in order."""
+    shapes = cell_shapes(spec)
+    return [
+        (index, field, cell[field])
+        for section in _SECTIONS
+        for index, cell in enumerate(shapes)
+        for field in section
+        if field in cell
+    ]
+
+
+def params_size(spec: Spec) -> int:
+    """The length of the flat vector. The spec's sizes may be symbolic ones from `jax.export`."""
+    check_spec(spec, symbolic=True)
+    rows = spec.num_gates * spec.hidden_size
+    per_cell = rows * (spec.carry_size + (2 if spec.bias else 0))
+    if isinstance(spec, LSTMSpec):
+        per_cell += 0 if spec.proj_size is None else spec.proj_size * spec.hidden_size
+        per_cell += 3 * spec.hidden_size if spec.peephole else 0
+    input_widths = spec.input_size + (spec.num_layers - 1) * spec.output_size
+    return spec.num_directions * rows * input_widths + spec.num_cells * per_cell
+
+
+def check_flat(spec: Spec, flat: Any, name: str = "flat") -> jax.Array:
+    """Returns `flat` as an array, or raises if it is not a vector of the right length."""
+    flat = as_float_array(name, flat)
+    if flat.shape != (params_size(spec),):
+        came = f"length {flat.shape[0]}" if flat.ndim == 1 else f"shape {flat.shape}"
+        raise ValueError(
+            f"`{name}` has {came}, but the spec needs a vector of length {params_size(spec)}. "
+            "Use the spec that it was made for."
+        )
+    return flat
+
+
+def spec_of_flat(source: Spec | Callable[[int], Spec], flat: Any, name: str) -> Spec:
+    """The spec that `flat` fits: `source` itself, or `source(input_size)` for the right size."""
+    flat = as_float_array(name, flat)
+    if isinstance(source, Spec):
+        spec = source
+    else:
+        # Only the first layer's `w_ih` depends on the input size, so the length is linear in it.
+        smallest = params_size(source(1))
+        per_feature = params_size(source(2)) - smallest
+        if per_feature == 0:
+            spec = source(1)
+        elif flat.size >= smallest and (flat.size - smallest) % per_feature == 0:
+            spec = source(1 + (flat.size - smallest) // per_feature)
+        else:
+            raise ValueError(
+                f"`{name}` has length {flat.size}, which fits no input size: the layers need "
+                f"length {smallest} for one input feature and {per_feature} more for each further "
+                "one. Check their sizes and options."
+            )
+    check_flat(spec, flat, name)
+    return spec
+
+
+def to_flat(spec: Spec, params: Params) -> jax.Array:
+    """Joins `params` into one vector: all matrices, then all biases, then the peepholes."""
+    check_spec(spec)
+    params = check_params(spec, params)
+    return jnp.concatenate([getattr(params[i], field).ravel() for i, field, _ in _layout(spec)])
+
+
+def from_flat(spec: Spec, flat: jax.Array) -> Params:
+    """Splits a flat vector into one `CellParams` a cell. The inverse of `to_flat`."""
+    check_spec(spec)
+    flat, layout = check_flat(spec, flat), _layout(spec)
+    # A split's gradient is one concatenation. That of many slices is a sum of padded vectors.
+    blocks = jax.lax.split(flat, [math.prod(shape) for _, _, shape in layout])
+    cells: list[dict[str, jax.Array]] = [{} for _ in range(spec.num_cells)]
+    for (index, field, shape), block in zip(layout, blocks, strict=True):
+        cells[index][field] = block.reshape(shape)
+    return tuple(CellParams(**cell) for cell in cells)
+
+
+def is_flat(params: Any) -> bool:
+    """Whether `params` is given as one array."""
+    return isinstance(params, jax.Array | np.ndarray)
+
+
+def as_params(spec: Spec, params: Any) -> Params:
+    """Returns checked parameters as a tuple, given a tuple or one vector."""
+    if is_flat(params):
+        return from_flat(spec, check_flat(spec, params, "params"))
+    return check_params(spec, params)
+
+
+def to_canonical(spec: Spec, flat: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Splits a flat vector into one matrix and one bias a gate, in cuDNN's order.
+
+    Returns:
+        `(weights, biases)`. Each cell gives `weights` its input matrices, its recurrent matrices,
+        then its `w_hr` and its `[3, H]` peepholes if it has them. It gives `biases` its input
+        biases, then its recurrent ones.
+    """
+    weights: list[jax.Array] = []
+    biases: list[jax.Array] = []
+    for cell in from_flat(spec, flat):
+        weights += jnp.split(cell.w_ih, spec.num_gates) + jnp.split(cell.w_hh, spec.num_gates)
+        weights += [block for block in (cell.w_hr, cell.peephole) if block is not None]
+        for bias in (cell.b_ih, cell.b_hh):
+            biases += [] if bias is None else jnp.split(bias, spec.num_gates)
+    return weights, biases
+
+
+def from_canonical(
+    spec: Spec, weights: Sequence[jax.Array], biases: Sequence[jax.Array]
+) -> jax.Array:
+    """Joins one matrix and one bias a gate into a flat vector. The inverse of `to_canonical`."""
+    check_spec(spec)
+    flat = jax.ShapeDtypeStruct((params_size(spec),), jnp.float32)
+    wanted_weights, wanted_biases = jax.eval_shape(to_canonical, spec, flat)
+    matrices = iter(_check_blocks("weights", weights, wanted_weights))
+    vectors = iter(_check_blocks("biases", biases, wanted_biases))
+
+    def take(field: str) -> jax.Array:
+        if field in ("w_hr", "peephole"):
+            return next(matrices)
+        source = vectors if field in ("b_ih", "b_hh") else matrices
+        return jnp.concatenate([next(source) for _ in range(spec.num_gates)])
+
+    cells = [CellParams(**{field: take(field) for field in cell}) for cell in cell_shapes(spec)]
+    return to_flat(spec, tuple(cells))
+
+
+def _check_blocks(name: str, blocks: Any, wanted: Sequence[Any]) -> list[jax.Array]:
+    if not isinstance(blocks, list | tuple) and not getattr(blocks, "ndim", 0):
+        raise TypeError(f"`{name}` must be a list of arrays, but got {type(blocks).__name__}.")
+    if len(blocks) != len(wanted):
+        raise ValueError(f"`{name}` has {len(blocks)} entries, but the spec needs {len(wanted)}.")
+    arrays = [as_float_array(f"{name}[{index}]", block) for index, block in enumerate(blocks)]
+    for index, (array, want) in enumerate(zip(arrays, wanted, strict=True)):
+        if array.shape != want.shape:
+            raise ValueError(
+                f"`{name}[{index}]` has shape {array.shape}, but the spec needs {want.shape}."
+            )
+    return arrays
