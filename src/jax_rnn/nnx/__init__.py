@@ -1,0 +1,17 @@
+"""Flax NNX modules: fused stacks, and cells that fit `flax.nnx.RNN`."""
+
+# ruff: noqa: E402  The check for Flax must come before the imports that need it.
+from jax_rnn._optional import require
+
+require("flax", "flax")
+
+from jax_rnn.nnx._recurrent import GRU, LSTM, Elman, ElmanCell, GRUCell, LSTMCell
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Elman",
+    "ElmanCell",
+    "GRUCell",
+    "LSTMCell",
+]
