@@ -98,6 +98,19 @@ def read(name):
 
 
 @contextlib.contextmanager
+def counting(*names):
+    """Yields a dict that says, after the block, how much these counts or fallbacks grew in it."""
+
+    def counts():
+        fallbacks = shared_kernel().runtime.fallbacks()._asdict()
+        return {name: fallbacks.get(name, read(name)) for name in names}
+
+    before, grown = counts(), {}
+    yield grown
+    grown.update({name: count - before[name] for name, count in counts().items()})
+
+
+@contextlib.contextmanager
 def fault(name, value=1):
     """Makes the stand-in misbehave. Wait for the results before leaving the block."""
     host().stand_in_set(name.encode(), ctypes.c_int64(value))

@@ -7,7 +7,6 @@ import threading
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends import cudnn_batch, xla
@@ -155,7 +154,7 @@ def _with_cudnn(job: Job, operands: Operands, cotangents: Results) -> Any:
 def _run_both(job: Job, operands: Operands, cotangents: Results) -> tuple[Any, Any]:
     # One compiled scan serves with and without lengths, and for all types up to float32.
     mask = np.ones(operands.inputs.shape[:2], bool) if operands.mask is None else operands.mask
-    wide = jnp.promote_types(operands.inputs.dtype, np.float32)
+    wide = np.float64 if operands.inputs.dtype == np.float64 else np.float32
     widened = jax.tree.map(lambda a: a.astype(wide), (operands._replace(mask=None), cotangents))
     expected = _with_scan(job.spec, widened[0]._replace(mask=mask), widened[1])
     actual = _with_cudnn(job, operands, cotangents)

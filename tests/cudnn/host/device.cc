@@ -1,5 +1,6 @@
 // What a GPU offers a handler, on the host: the CUDA driver, and XLA's stream and allocator. With
 // these, the library that is shipped runs unchanged on the CPU platform.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -43,7 +44,8 @@ XLA_FFI_Error* GetOrdinal(XLA_FFI_DeviceOrdinal_Get_Args* args) {
 XLA_FFI_Error* Allocate(XLA_FFI_DeviceMemory_Allocate_Args* args) {
   if (args->alignment > 16) return Error("unsupported alignment");
   if (stand_in_get("no_memory")) return Error("out of memory");
-  args->data = std::memset(std::malloc(args->size), 0xff, args->size);  // NaN in every type.
+  // NaN in every type. The real cuDNN asks for tens of megabytes, too slow to fill each time.
+  args->data = std::memset(std::malloc(args->size), 0xff, std::min<size_t>(args->size, 1 << 20));
   return nullptr;
 }
 

@@ -1,0 +1,138 @@
+"""Nothing runs on cuDNN until it has matched the scan on the device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import rnn_cases as cases
+from cudnn import stand_in
+from cudnn.stand_in import counting, fault, read
+
+import jax_rnn
+from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
+from jax_rnn._backends import choice, cpu, cudnn
+from jax_rnn._backends.cudnn_calls import Algorithm, Job
+from jax_rnn._backends.cudnn_check import Verdict
+from jax_rnn._backends.cudnn_runtime import Gpu
+
+RELU, CLIPPED = ElmanSpec(3, 4, nonlinearity="relu"), LSTMSpec(3, 4, cell_clip=2.0)
+
+
+@pytest.fixture(autouse=True)
+def kernel(kernel, monkeypatch):
+    """A kernel that has checked nothing yet, and is the default one, as on a GPU."""
+    fresh = stand_in.new_kernel(self_check=True)
+    monkeypatch.setattr(cudnn, "KERNEL", fresh)
+    monkeypatch.setattr(cpu, "KERNEL", fresh)
+    choice.warn_once.cache_clear()
+    return fresh
+
+
+def train(case, implementation=None):
+    """`cases.train`, lowered afresh."""
+    run = jax.jit(functools.partial(cases.train.__wrapped__, implementation=implementation))
+    return jax.block_until_ready(run(case))
+
+
+@pytest.mark.parametrize(
+    "spec, dtype, algorithm",
+    [
+        (RELU, "bfloat16", Algorithm.STANDARD),
+        (RELU, "float16", Algorithm.PERSIST_STATIC),
+        (CLIPPED, "bfloat16", Algorithm.PERSIST_STATIC_SMALL_H),
+        (CLIPPED, "float16", Algorithm.STANDARD),
+        (ElmanSpec(3, 4, bidirectional=True), "float64", Algorithm.STANDARD),
+        (LSTMSpec(3, 4, proj_size=2), "bfloat16", Algorithm.STANDARD),
+    ],
+)
+def test_a_right_library_passes(kernel, spec, dtype, algorithm):
+    with counting("backward_weights_calls") as counts:
+        assert kernel.self_check.verdict(Job(spec, algorithm, False), jnp.dtype(dtype)) == Verdict()
+    assert counts["backward_weights_calls"] > 0
+    assert read("last_algorithm") == algorithm
+
+
+def test_the_default_runs_cudnn_after_one_check():
+    case = cases.draw(GRUSpec(3, 4))
+    with counting("training_calls") as counts:
+        cases.assert_outcome(train(case), cases.expected(case))
+    assert counts["training_calls"] > 1
+    with counting("training_calls") as counts:
+        train(cases.draw(GRUSpec(2, 7, 3, reverse=True, bias=False), 2, 9, ("seq_lengths",)))
+    assert counts["training_calls"] == 1
+
+
+@pytest.mark.parametrize(
+    "name, spec, dtype, text",
+    [
+        ("swap_gates", GRUSpec(3, 4), "float32", "STANDARD.*differs by"),
+        ("wrong_persistent", GRUSpec(3, 4), "float32", "SMALL_H.*differs by"),
+        ("fail_forward", GRUSpec(3, 4), "float32", "CUDNN_STATUS_EXECUTION_FAILED"),
+        ("swap_gates", CLIPPED, "bfloat16", "differs by"),
+        ("unclipped_gradient", CLIPPED, "bfloat16", "the gradient differs by"),
+        ("lose_nan", RELU, "bfloat16", "NaN in the inputs"),
+    ],
+)
+def test_a_wrong_library_is_never_used(name, spec, dtype, text):
+    case = cases.draw(spec, dtype=dtype)
+    with fault(name):
+        with pytest.warns(RuntimeWarning, match=text):
+            outcome = train(case)
+        with pytest.raises(ValueError, match=text):
+            train(case, "cudnn")
+    cases.assert_outcome(outcome, cases.expected(case), dtype)
+    line = jax_rnn.explain(spec, case.params, case.inputs)
+    assert line.startswith("xla") and "failed a comparison with the scan" in line
+
+
+def test_an_algorithm_that_the_check_could_not_run_is_not_used():
+    case = cases.draw(ElmanSpec(3, 4))  # The handlers remember the refusal, so no other test may.
+    with fault("refuse_persistent_forward"):
+        assert ", STANDARD, " in jax_rnn.explain(case.spec, case.params, case.inputs)
+    cases.assert_outcome(train(case), cases.expected(case))
+    assert read("last_algorithm") == Algorithm.STANDARD
+
+
+def test_the_check_runs_under_strict_global_settings():
+    strict = {
+        "jax_debug_nans": True,
+        "jax_numpy_rank_promotion": "raise",
+        "jax_numpy_dtype_promotion": "strict",
+        "jax_transfer_guard": "disallow",
+    }
+    before = {name: jax.config.values[name] for name in strict}
+    try:
+        for name, value in strict.items():
+            jax.config.update(name, value)
+        verdict = cudnn.KERNEL.self_check.verdict(
+            Job(RELU, Algorithm.STANDARD, False), np.dtype("f2")
+        )
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+    assert verdict == Verdict()
+
+
+@pytest.mark.parametrize(
+    "name, value, text",
+    [("version", 91200, "needs cuDNN 9.13"), ("gpus", [Gpu((7, 5), 40)], "capability 8.0")],
+)
+def test_bfloat16_needs_a_new_enough_library_and_gpu(kernel, name, value, text):
+    setattr(kernel.runtime, name, value)
+    case = cases.draw(RELU, dtype="bfloat16")
+    assert text in jax_rnn.explain(RELU, case.params, case.inputs)
+
+
+def test_a_single_step_goes_to_the_scan_by_default():
+    case = cases.draw(RELU, time=1)
+    assert "single step" in jax_rnn.explain(RELU, case.params, case.inputs)
+
+
+def test_arrays_past_32_bit_sizes_are_refused():
+    spec = LSTMSpec(1, 1024)
+    arguments = [(jax_rnn.params_size(spec),), (1024, 512, 1)]
+    run = jax.jit(functools.partial(jax_rnn.rnn, spec, implementation="cudnn"))
+    with pytest.raises(ValueError, match="2147483648 elements"):
+        run.lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in arguments))
