@@ -1,0 +1,288 @@
+// The XLA handlers: they check every buffer, and call Forward or Backward.
+//
+// Buffers come in the order below. Bit i of the attribute `arguments` or `results` says whether the
+// i-th is there. Shapes are those of layer.h.
+//
+//   arguments          inputs, mask, restarts; for each direction w_ih, w_hh, b_ih, b_hh, peephole,
+//   c, h
+//     backward adds    outputs, d_outputs, saved; for each direction d_c, d_h
+//   forward results    outputs, saved; for each direction c, h
+//   backward results   for each direction d_inputs, the five parameters' gradients, d_c, d_h
+
+#include <algorithm>
+#include <atomic>
+#include <initializer_list>
+#include <limits>
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "instruction_sets.h"
+#include "layer.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_rnn {
+namespace {
+
+namespace ffi = xla::ffi;
+
+using Shape = std::initializer_list<int64_t>;
+enum class Need { kRequired, kOptional, kAbsent };
+
+constexpr Need RequiredIf(bool condition) { return condition ? Need::kRequired : Need::kAbsent; }
+
+void Check(bool condition, const char* name, const char* complaint) {
+  if (!condition) throw std::invalid_argument(std::string(name) + " " + complaint);
+}
+
+template <class Sizes>
+std::string Format(const Sizes& sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+// Hands out the arguments or the results in order.
+template <class List>
+class Buffers {
+ public:
+  Buffers(List list, int64_t present) : list_(list), present_(present) {}
+
+  // The sizes of the next buffer, which must be there.
+  ffi::AnyBuffer::Dimensions PeekSizes(const char* name, size_t rank) const {
+    Check(present_ & 1, name, "is missing");
+    const auto sizes = Peek(name).dimensions();
+    if (sizes.size() != rank) {
+      throw std::invalid_argument(std::string(name) + " has shape " + Format(sizes) +
+                                  ", but needs rank " + std::to_string(rank));
+    }
+    Check(std::count(sizes.begin(), sizes.end(), 0) == 0, name, "is empty");
+    return sizes;
+  }
+
+  template <class T = float>
+  T* Next(const char* name, Shape shape, Need need = Need::kRequired,
+          ffi::DataType type = ffi::DataType::F32) {
+    const bool present = present_ & 1;
+    present_ >>= 1;
+    Check(present || need != Need::kRequired, name, "is missing");
+    Check(!present || need != Need::kAbsent, name, "does not belong to this call");
+    if (!present) return nullptr;
+    const ffi::AnyBuffer buffer = Peek(name);
+    ++index_;
+    Check(buffer.element_type() == type, name, "has the wrong element type");
+    const auto sizes = buffer.dimensions();
+    if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
+      throw std::invalid_argument(std::string(name) + " has shape " + Format(sizes) +
+                                  ", but needs " + Format(shape));
+    }
+    return static_cast<T*>(buffer.untyped_data());
+  }
+
+  // An array by step.
+  float* NextSteps(const char* name, const Layer& l, int64_t width, Need need = Need::kRequired) {
+    const int64_t outer = l.time_major ? l.steps : l.rows, inner = l.time_major ? l.rows : l.steps;
+    return Next(name, {l.groups, outer, inner, width}, need);
+  }
+
+  float* NextSaved(const Layer& l, bool wanted) {
+    const int64_t width = SavedCount(l.cell) * l.hidden;
+    return Next("saved", {l.groups, l.rows, l.directions, l.steps, width},
+                RequiredIf(wanted && width > 0), ffi::DataType::U32);
+  }
+
+  template <class Float>
+  State<Float> NextState(const Layer& l) {
+    return {Next("c", {l.groups, l.rows, l.hidden}, RequiredIf(l.cell == Cell::kLstm)),
+            Next("h", {l.groups, l.rows, l.hidden})};
+  }
+
+  bool NextIsPresent() const { return present_ & 1; }
+  void CheckEnd() const { Check(index_ == list_.size(), "the call", "has too many buffers"); }
+
+ private:
+  ffi::AnyBuffer Peek(const char* name) const {
+    Check(index_ < list_.size(), name, "is missing");
+    auto buffer = list_.template get<ffi::AnyBuffer>(index_);
+    Check(buffer.has_value(), name, "is not a buffer");
+    if constexpr (std::is_same_v<List, ffi::RemainingRets>) {
+      return *buffer.value();
+    } else {
+      return buffer.value();
+    }
+  }
+
+  List list_;
+  uint64_t present_;
+  size_t index_ = 0;
+};
+
+using Arguments = Buffers<ffi::RemainingArgs>;
+using Results = Buffers<ffi::RemainingRets>;
+
+template <class Float, class List>
+Parameters<Float> NextParameters(Buffers<List>& buffers, const Layer& l, int64_t sets,
+                                 Need matrices, Need bias, Need peephole) {
+  const int64_t rows = GateCount(l.cell) * l.hidden;
+  Parameters<Float> p;
+  p.w_ih = buffers.Next("w_ih", {sets, rows, l.input}, matrices);
+  p.w_hh = buffers.Next("w_hh", {sets, rows, l.hidden}, matrices);
+  p.b_ih = buffers.Next("b_ih", {sets, rows}, bias);
+  p.b_hh = buffers.Next("b_hh", {sets, rows}, RequiredIf(p.b_ih));
+  p.peephole = buffers.Next("peephole", {sets, 3, l.hidden}, peephole);
+  return p;
+}
+
+// Completes a layer that holds only its options.
+void ReadLayer(Arguments& arguments, Layer& l) {
+  const auto sizes = arguments.PeekSizes("inputs", 4);
+  l.groups = sizes[0];
+  l.rows = sizes[l.time_major ? 2 : 1];
+  l.steps = sizes[l.time_major ? 1 : 2];
+  l.input = sizes[3];
+  Check(l.steps <= std::numeric_limits<int32_t>::max(), "inputs", "has 2^31 steps or more");
+  l.inputs = arguments.NextSteps("inputs", l, l.input);
+  constexpr auto kBool = ffi::DataType::PRED;
+  l.mask = arguments.Next<bool>("mask", {l.groups, l.rows, l.steps}, Need::kOptional, kBool);
+  l.restarts = arguments.Next<bool>("restarts", {l.groups, l.rows, l.steps, l.directions},
+                                    Need::kOptional, kBool);
+  const auto weights = arguments.PeekSizes("w_ih", 3);
+  l.weight_sets = weights[0];
+  l.hidden = std::max<int64_t>(1, weights[1] / GateCount(l.cell));
+  Check(l.groups % l.weight_sets == 0, "w_ih", "has a number of sets that does not divide groups");
+  const Need peephole = l.cell == Cell::kLstm ? Need::kOptional : Need::kAbsent;
+  for (int d = 0; d < l.directions; ++d) {
+    l.parameters[d] = NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired,
+                                                  Need::kOptional, peephole);
+    l.initial[d] = arguments.NextState<const float>(l);
+  }
+}
+
+template <bool Save>
+void RunForward(const Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+  ForwardBuffers buffers;
+  buffers.outputs = results.NextSteps("outputs", l, l.directions * l.hidden);
+  buffers.saved = results.NextSaved(l, Save);
+  for (int d = 0; d < l.directions; ++d) buffers.final[d] = results.NextState<float>(l);
+  arguments.CheckEnd();
+  results.CheckEnd();
+  Forward(l, buffers, threads);
+}
+
+void RunBackward(const Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+  BackwardBuffers buffers;
+  buffers.outputs = arguments.NextSteps("outputs", l, l.directions * l.hidden);
+  buffers.d_outputs = arguments.NextSteps("d_outputs", l, l.directions * l.hidden, Need::kOptional);
+  buffers.saved = arguments.NextSaved(l, true);
+  const bool for_inputs = results.NextIsPresent();
+  for (int d = 0; d < l.directions; ++d) {
+    buffers.d_final[d] = arguments.NextState<const float>(l);
+    buffers.d_inputs[d] = results.NextSteps("d_inputs", l, l.input, RequiredIf(for_inputs));
+    const bool wanted = d == 0 ? results.NextIsPresent() : buffers.d_parameters[0].w_ih != nullptr;
+    buffers.d_parameters[d] = NextParameters<float>(results, l, l.groups, RequiredIf(wanted),
+                                                    RequiredIf(wanted && l.parameters[d].b_ih),
+                                                    RequiredIf(wanted && l.parameters[d].peephole));
+    buffers.d_initial[d] = results.NextState<float>(l);
+  }
+  arguments.CheckEnd();
+  results.CheckEnd();
+  Backward(l, buffers, threads);
+}
+
+std::atomic<int> chosen_threads{0}, forced_slices{0};
+
+Threads ThreadsOf(ffi::ThreadPool& pool) {
+  Threads threads;
+  const int chosen = chosen_threads.load();
+  threads.count = chosen > 0 ? chosen : std::max<int>(1, pool.num_threads());
+  threads.forced_slices = forced_slices.load();
+  threads.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  return threads;
+}
+
+template <auto Run>
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
+                  ffi::RemainingRets result_list, int64_t present_arguments,
+                  int64_t present_results, int64_t cell, int64_t directions, bool reverse,
+                  bool time_major, float forget_bias, float cell_clip) {
+  try {
+    Check(cell >= 0 && cell <= static_cast<int>(Cell::kRelu), "cell", "is not one of 0 to 3");
+    Check(directions == 1 || directions == 2, "directions", "is not 1 or 2");
+    Check(cell_clip > 0, "cell_clip", "is not positive");
+    Layer layer;
+    layer.cell = static_cast<Cell>(cell);
+    layer.directions = directions;
+    layer.reverse = reverse;
+    layer.time_major = time_major;
+    layer.forget_bias = forget_bias;
+    layer.cell_clip = cell_clip;
+    Arguments arguments(argument_list, present_arguments);
+    Results results(result_list, present_results);
+    ReadLayer(arguments, layer);
+    Run(layer, arguments, results, ThreadsOf(pool));
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_rnn CPU kernel: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      "jax_rnn CPU kernel: out of memory for its working space. It needs up to "
+                      "twice a layer's weights for each thread; JAX_RNN_CPU_THREADS limits those.");
+  }
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attr<int64_t>("arguments")
+      .Attr<int64_t>("results")
+      .Attr<int64_t>("cell")
+      .Attr<int64_t>("directions")
+      .Attr<bool>("reverse")
+      .Attr<bool>("time_major")
+      .Attr<float>("forget_bias")
+      .Attr<float>("cell_clip");
+}
+
+}  // namespace
+}  // namespace jax_rnn
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_rnn_cpu_infer, jax_rnn::Handle<jax_rnn::RunForward<false>>,
+                              jax_rnn::Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_rnn_cpu_forward, jax_rnn::Handle<jax_rnn::RunForward<true>>,
+                              jax_rnn::Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_rnn_cpu_backward, jax_rnn::Handle<jax_rnn::RunBackward>,
+                              jax_rnn::Binding());
+
+extern "C" {
+
+// Separated by spaces, the fastest last.
+const char* jax_rnn_cpu_instruction_sets() {
+  static const std::string names = [] {
+    std::string text;
+    for (const auto* set : jax_rnn::InstructionSets()) {
+      text += (text.empty() ? "" : " ") + std::string(set->name);
+    }
+    return text;
+  }();
+  return names.c_str();
+}
+
+const char* jax_rnn_cpu_instruction_set() { return jax_rnn::CurrentInstructionSet().name; }
+
+// An empty name or a zero leaves that choice to the kernel. Returns 0 for an unknown name.
+int jax_rnn_cpu_configure(const char* instruction_set, int threads, int slices) {
+  if (!jax_rnn::SelectInstructionSet(instruction_set)) return 0;
+  jax_rnn::chosen_threads.store(threads);
+  jax_rnn::forced_slices.store(slices);
+  return 1;
+}
+
+}  // extern "C"
+
+#pragma GCC visibility pop

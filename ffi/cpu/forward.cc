@@ -1,0 +1,234 @@
+// The forward time loop. Each block of steps starts with one product for all its inputs.
+
+#include <algorithm>
+#include <vector>
+
+#include "layer.h"
+#include "plan.h"
+#include "scratch.h"
+
+namespace jax_rnn {
+namespace {
+
+// What one slice of the hidden units works on. Sums are laid out [gates][units.padded].
+struct SliceSpace {
+  Span units;
+  int64_t columns, sums_stride;
+  float *w_ih, *w_hh;            // Packed, unless there are few steps.
+  float *bias, *recurrent_bias;  // Only a GRU keeps its recurrent parts apart.
+  float* inputs;                 // [block_rows][input]
+  float* sums;                   // [block_rows][columns]
+  float* recurrent_sums;         // [cohort_rows][columns]
+  float* c;                      // [cohort_rows][units.padded]
+  float* h[2];                   // [cohort_rows][hidden], shared by the team: even and odd steps.
+};
+
+class ForwardStream {
+ public:
+  ForwardStream(const Plan& plan, const ForwardBuffers& buffers, const Stream& stream,
+                const SliceSpace* spaces)
+      : plan_(plan),
+        layer_(plan.layer),
+        buffers_(buffers),
+        stream_(stream),
+        spaces_(spaces),
+        h_stride_(SpreadStride(layer_.hidden)),
+        output_width_(layer_.directions * layer_.hidden) {}
+
+  static void LayOut(const Plan& plan, Scratch& scratch, SliceSpace* spaces) {
+    const Layer& layer = plan.layer;
+    float* const even = scratch.Take(plan.cohort_rows, SpreadStride(layer.hidden));
+    float* const odd = scratch.Take(plan.cohort_rows, SpreadStride(layer.hidden));
+    for (int slice = 0; slice < plan.slices; ++slice) {
+      SliceSpace& s = spaces[slice];
+      s.units = plan.Slice(layer.hidden, slice);
+      s.columns = plan.gates * s.units.padded;
+      s.sums_stride = SpreadStride(s.columns);
+      s.w_ih = scratch.Take(plan.few_steps ? 0 : layer.input, s.columns);
+      s.w_hh = scratch.Take(plan.few_steps ? 0 : layer.hidden, s.columns);
+      s.bias = scratch.Take(s.columns);
+      s.recurrent_bias = scratch.Take(s.columns);
+      s.inputs = scratch.Take(plan.block_rows, SpreadStride(layer.input));
+      s.sums = scratch.Take(plan.block_rows, s.sums_stride);
+      s.recurrent_sums =
+          scratch.Take(layer.cell == Cell::kGru ? plan.cohort_rows : 0, s.sums_stride);
+      s.c = scratch.Take(plan.cohort_rows, s.units.padded);
+      s.h[0] = even;
+      s.h[1] = odd;
+    }
+  }
+
+  void Run(Teammate& team) const {
+    bool prepared = false;
+    plan_.ForEachCohort(stream_, [&](const Cohort& cohort) {
+      team.Phase([&](int slice) {
+        if (!prepared) PrepareWeights(spaces_[slice]);
+        Begin(spaces_[slice], cohort);
+      });
+      prepared = true;
+      int64_t block_end = 0, offset = 0;
+      for (int64_t k = 0; k < cohort.steps(); ++k) {
+        const bool starts_block = k == block_end;
+        if (starts_block) {
+          block_end = BlockEnd(cohort, k);
+          offset = 0;
+        }
+        const int rows = cohort.Active(k);
+        team.Phase([&](int slice) {
+          if (starts_block) MultiplyInputs(spaces_[slice], cohort, k, block_end);
+          Step(spaces_[slice], cohort, k, rows, offset);
+        });
+        offset += rows;
+      }
+    });
+  }
+
+ private:
+  int64_t BlockEnd(const Cohort& cohort, int64_t k) const {
+    int64_t rows = 0;
+    while (k < cohort.steps() && (rows += cohort.Active(k)) <= plan_.block_rows) ++k;
+    return k;
+  }
+
+  void PrepareWeights(const SliceSpace& s) const {
+    const Parameters<const float>& p = stream_.parameters;
+    std::fill_n(s.bias, s.columns, 0.0f);
+    std::fill_n(s.recurrent_bias, s.columns, 0.0f);
+    float* const recurrent_bias = layer_.cell == Cell::kGru ? s.recurrent_bias : s.bias;
+    for (int64_t gate = 0; gate < plan_.gates; ++gate) {
+      const int64_t row = gate * layer_.hidden + s.units.first, column = gate * s.units.padded;
+      if (layer_.cell == Cell::kLstm && gate == 1) {
+        std::fill_n(s.bias + column, s.units.count, layer_.forget_bias);
+      }
+      if (p.b_ih) {
+        plan_.kernels.add_rows(p.b_ih + row, 1, 0, s.units.count, s.bias + column);
+        plan_.kernels.add_rows(p.b_hh + row, 1, 0, s.units.count, recurrent_bias + column);
+      }
+      if (plan_.few_steps) continue;
+      plan_.kernels.pack_transposed(p.w_ih + row * layer_.input, s.units.count, column,
+                                    layer_.input, s.columns, s.w_ih);
+      plan_.kernels.pack_transposed(p.w_hh + row * layer_.hidden, s.units.count, column,
+                                    layer_.hidden, s.columns, s.w_hh);
+    }
+  }
+
+  // Completes `product` with a slice of a weight matrix, packed or as it lies.
+  void MultiplyByWeights(const SliceSpace& s, Product product, const float* packed,
+                         const float* matrix) const {
+    if (!plan_.few_steps) {
+      product.b = packed;
+      return plan_.kernels.multiply(product);
+    }
+    product.columns = s.units.count;
+    product.b_stride = product.depth;
+    for (int64_t gate = 0; gate < plan_.gates; ++gate) {
+      product.b = matrix + (gate * layer_.hidden + s.units.first) * product.depth;
+      plan_.kernels.multiply_by_transposed(product);
+      product.start += s.units.padded;
+      product.c += s.units.padded;
+    }
+  }
+
+  float* H(const SliceSpace& s, int64_t k, int r) const {
+    return s.h[k & 1] + r * h_stride_ + s.units.first;
+  }
+
+  // Readies row r's state for its k-th step, or hands it back if there is none.
+  void Settle(const SliceSpace& s, const Cohort& cohort, int r, int64_t k) const {
+    float* const c = s.c + r * s.units.padded;
+    if (k == cohort.length(r)) {
+      const State<float>& final = buffers_.final[stream_.direction];
+      const int64_t at = cohort.row(r) * layer_.hidden + s.units.first;
+      std::copy_n(H(s, k, r), s.units.count, final.h + at);
+      if (final.c) std::copy_n(c, s.units.count, final.c + at);
+    } else if (cohort.Restarts(r, k)) {
+      std::fill_n(H(s, k, r), s.units.count, 0.0f);
+      std::fill_n(c, s.units.count, 0.0f);
+    }
+  }
+
+  void Begin(const SliceSpace& s, const Cohort& cohort) const {
+    const State<const float>& initial = layer_.initial[stream_.direction];
+    for (int r = 0; r < cohort.size(); ++r) {
+      const int64_t at = cohort.row(r) * layer_.hidden + s.units.first;
+      CopyPadded(initial.h + at, s.units, H(s, 0, r));
+      if (initial.c) CopyPadded(initial.c + at, s.units, s.c + r * s.units.padded);
+      Settle(s, cohort, r, 0);
+    }
+    cohort.ZeroSkipped(buffers_.outputs, output_width_, OutputColumn(s), s.units.count);
+  }
+
+  int64_t OutputColumn(const SliceSpace& s) const {
+    return stream_.direction * layer_.hidden + s.units.first;
+  }
+
+  void MultiplyInputs(const SliceSpace& s, const Cohort& cohort, int64_t begin, int64_t end) const {
+    const int64_t stride = SpreadStride(layer_.input);
+    int64_t rows = 0;
+    for (int64_t k = begin; k < end; ++k) {
+      for (int r = 0, active = cohort.Active(k); r < active; ++r) {
+        const float* x = layer_.inputs + cohort.Position(r, cohort.Time(r, k)) * layer_.input;
+        std::copy_n(x, layer_.input, s.inputs + rows++ * stride);
+      }
+    }
+    const Product product = {rows,    s.columns, layer_.input, s.inputs, stride, 1,
+                             nullptr, 0,         s.bias,       0,        s.sums, s.sums_stride};
+    MultiplyByWeights(s, product, s.w_ih, stream_.parameters.w_ih);
+  }
+
+  // `offset` is the step's first row in the block.
+  void Step(const SliceSpace& s, const Cohort& cohort, int64_t k, int rows, int64_t offset) const {
+    float* const sums = s.sums + offset * s.sums_stride;
+    Product product = {rows, s.columns,     layer_.hidden, s.h[k & 1],    h_stride_, 1, nullptr, 0,
+                       sums, s.sums_stride, sums,          s.sums_stride, k % 2 == 1};
+    if (layer_.cell == Cell::kGru) {
+      product.start = s.recurrent_bias;
+      product.start_stride = 0;
+      product.c = s.recurrent_sums;
+    }
+    MultiplyByWeights(s, product, s.w_hh, stream_.parameters.w_hh);
+
+    ForwardRow row[Cohort::kMostRows];
+    const int64_t saved_width = SavedCount(layer_.cell) * layer_.hidden;
+    for (int r = 0; r < rows; ++r) {
+      const int64_t time = cohort.Time(r, k);
+      row[r] = {
+          H(s, k, r), H(s, k + 1, r),
+          buffers_.outputs + cohort.Position(r, time) * output_width_ + OutputColumn(s),
+          Offset(buffers_.saved, cohort.SavedPosition(r, time) * saved_width + s.units.first)};
+    }
+    plan_.kernels.forward_step({layer_.cell, rows, s.units.count, s.units.padded, layer_.hidden,
+                                row, sums, s.recurrent_sums, s.sums_stride, s.c,
+                                Offset(stream_.parameters.peephole, s.units.first),
+                                layer_.cell_clip, buffers_.saved != nullptr});
+    const int first_unsettled = layer_.restarts ? 0 : cohort.Active(k + 1);
+    for (int r = first_unsettled; r < rows; ++r) Settle(s, cohort, r, k + 1);
+  }
+
+  const Plan& plan_;
+  const Layer& layer_;
+  const ForwardBuffers& buffers_;
+  const Stream& stream_;
+  const SliceSpace* spaces_;
+  const int64_t h_stride_, output_width_;
+};
+
+}  // namespace
+
+void Forward(const Layer& layer, const ForwardBuffers& buffers, const Threads& threads) {
+  const Plan plan(layer, Pass::kForward, threads);
+  std::vector<SliceSpace> spaces(plan.workspaces() * plan.slices);
+  const Scratch memory([&](Scratch& scratch) {
+    for (size_t first = 0; first < spaces.size(); first += plan.slices) {
+      ForwardStream::LayOut(plan, scratch, &spaces[first]);
+    }
+  });
+  const int64_t unit_bytes = layer.groups * layer.rows * layer.steps * layer.directions * 4;
+  PreferHugePages(buffers.outputs, unit_bytes * layer.hidden);
+  PreferHugePages(buffers.saved, unit_bytes * layer.hidden * SavedCount(layer.cell));
+  plan.ForEachStream(threads, [&](const Stream& stream, Teammate& team) {
+    ForwardStream(plan, buffers, stream, &spaces[stream.workspace * plan.slices]).Run(team);
+  });
+}
+
+}  // namespace jax_rnn

@@ -1,0 +1,79 @@
+// One recurrent layer, forward and backward, in plain C++. binding.cc joins it to XLA.
+
+#ifndef JAX_RNN_CPU_LAYER_H_
+#define JAX_RNN_CPU_LAYER_H_
+
+#include <cstdint>
+
+namespace jax_rnn {
+
+struct Threads;
+
+// The numbers are those of src/jax_rnn/_backends/cpu.py.
+enum class Cell { kLstm = 0, kGru = 1, kTanh = 2, kRelu = 3 };
+
+constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
+
+// Vectors of `hidden` floats that a step saves: i, f, g, o and the previous c for an LSTM; r, z, n
+// and n's recurrent product for a GRU. An Elman cell's output is all that its gradient needs.
+constexpr int SavedCount(Cell cell) { return cell == Cell::kLstm ? 5 : cell == Cell::kGru ? 4 : 0; }
+
+// One direction's parameters, or their gradients. Each has a leading axis of sets.
+template <class Float>
+struct Parameters {
+  Float* w_ih = nullptr;      // [gates * hidden][input]
+  Float* w_hh = nullptr;      // [gates * hidden][hidden]
+  Float* b_ih = nullptr;      // [gates * hidden], or null
+  Float* b_hh = nullptr;      // The same, and null when b_ih is
+  Float* peephole = nullptr;  // [3][hidden], or null
+};
+
+// One direction's carry, or its cotangent: [groups][rows][hidden]. Only an LSTM has c.
+template <class Float>
+struct State {
+  Float* c = nullptr;
+  Float* h = nullptr;
+};
+
+// Arrays "by step" are [groups][rows][steps][width], with rows and steps swapped if time_major.
+struct Layer {
+  Cell cell = Cell::kLstm;
+  int64_t groups = 1, rows = 0, steps = 0, input = 0, hidden = 0;
+  int64_t weight_sets = 1;  // Divides groups; consecutive groups share a set.
+  int directions = 1;
+  bool reverse = false;  // Whether direction 0 runs backward. Direction 1 always does.
+  bool time_major = false;
+  float forget_bias = 0;
+  float cell_clip = __builtin_inff();
+
+  const float* inputs = nullptr;   // By step, `input` wide.
+  const bool* mask = nullptr;      // [groups][rows][steps], or null if all steps are real.
+  const bool* restarts = nullptr;  // [groups][rows][steps][directions], or null.
+  Parameters<const float> parameters[2];
+  State<const float> initial[2];
+};
+
+struct ForwardBuffers {
+  float* outputs = nullptr;  // By step, directions * hidden wide.
+  float* saved = nullptr;    // [groups][rows][directions][steps][SavedCount][hidden], or null.
+  State<float> final[2];
+};
+
+struct BackwardBuffers {
+  const float* outputs = nullptr;
+  const float* saved = nullptr;
+  const float* d_outputs = nullptr;  // Null for zeros.
+  State<const float> d_final[2];
+
+  float* d_inputs[2] = {};            // Each direction's share, or null if unwanted.
+  Parameters<float> d_parameters[2];  // One set for each group, or all null if unwanted.
+  State<float> d_initial[2];
+};
+
+// No output may overlap another buffer. Both throw std::bad_alloc before any thread starts.
+void Forward(const Layer& layer, const ForwardBuffers& buffers, const Threads& threads);
+void Backward(const Layer& layer, const BackwardBuffers& buffers, const Threads& threads);
+
+}  // namespace jax_rnn
+
+#endif  // JAX_RNN_CPU_LAYER_H_

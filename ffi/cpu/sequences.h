@@ -1,0 +1,96 @@
+// The real steps of each row. Rows advance through their own real steps together, so padding and
+// holes cost nothing.
+
+#ifndef JAX_RNN_CPU_SEQUENCES_H_
+#define JAX_RNN_CPU_SEQUENCES_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "layer.h"
+
+namespace jax_rnn {
+
+// Here a row's number counts through all groups.
+class Sequences {
+ public:
+  explicit Sequences(const Layer& layer);
+
+  int64_t length(int64_t row) const { return masked_ ? lengths_[row] : steps_; }
+  // The times of a row's real steps, or null if those are its first steps.
+  const int32_t* times(int64_t row) const {
+    return masked_ && holes_[row] >= 0 ? times_.data() + holes_[row] : nullptr;
+  }
+  // The rows of each group, longest first.
+  int64_t by_length(int64_t index) const { return masked_ ? order_[index] : index; }
+
+  bool masked() const { return masked_; }
+  int64_t longest() const { return longest_; }
+  int64_t total() const { return total_; }
+
+ private:
+  bool masked_;
+  int64_t steps_, longest_, total_;
+  std::vector<int32_t> lengths_, times_;
+  std::vector<int64_t> holes_, order_;
+};
+
+// Rows that go through time together in one direction, longest first. So the rows that have a k-th
+// real step are always the first few. Here `r` counts the cohort's rows and `k` their real steps.
+class Cohort {
+ public:
+  // More rows would push a step's sums out of the second cache, and gain nothing.
+  static constexpr int kMostRows = 128;
+
+  // Takes `size` rows from Sequences::by_length, from `first` on and `stride` apart.
+  Cohort(const Layer& layer, const Sequences& sequences, int direction, int64_t first,
+         int64_t stride, int size);
+
+  int size() const { return size_; }
+  int64_t steps() const { return rows_[0].length; }
+  int64_t length(int r) const { return rows_[r].length; }
+  int64_t row(int r) const { return rows_[r].number; }
+
+  // How many rows have a k-th step.
+  int Active(int64_t k) const {
+    int count = size_;
+    while (count > 0 && rows_[count - 1].length <= k) --count;
+    return count;
+  }
+
+  int64_t Time(int r, int64_t k) const {
+    const Row& row = rows_[r];
+    const int64_t index = backward_ ? row.length - 1 - k : k;
+    return row.times ? row.times[index] : index;
+  }
+  // The position in an array by step, and in the saved values.
+  int64_t Position(int r, int64_t time) const { return rows_[r].origin + time * time_stride_; }
+  int64_t SavedPosition(int r, int64_t time) const {
+    return (row(r) * layer_.directions + direction_) * layer_.steps + time;
+  }
+
+  // Whether the k-th step starts from zeros.
+  bool Restarts(int r, int64_t k) const {
+    return layer_.restarts &&
+           layer_.restarts[(row(r) * layer_.steps + Time(r, k)) * layer_.directions + direction_];
+  }
+
+  // Zeroes `count` floats from `column` on at each skipped step of an array by step.
+  void ZeroSkipped(float* array, int64_t width, int64_t column, int64_t count) const;
+
+ private:
+  struct Row {
+    int64_t number, length, origin;
+    const int32_t* times;
+  };
+
+  const Layer& layer_;
+  int direction_, size_;
+  bool backward_;
+  int64_t time_stride_;
+  Row rows_[kMostRows];
+};
+
+}  // namespace jax_rnn
+
+#endif  // JAX_RNN_CPU_SEQUENCES_H_

@@ -1,0 +1,23 @@
+// Built once for each instruction set, whose name is JAX_RNN_ISA.
+
+#include "kernels.h"
+
+#include "cells.h"
+#include "products.h"
+
+#define JAX_RNN_QUOTE(name) #name
+#define JAX_RNN_NAME(name) JAX_RNN_QUOTE(name)
+
+namespace jax_rnn::JAX_RNN_ISA {
+
+extern const VectorKernels kKernels = {JAX_RNN_NAME(JAX_RNN_ISA),
+                                       kLanes,
+                                       Multiply,
+                                       MultiplyByTransposed,
+                                       PackRow,
+                                       PackTransposed,
+                                       AddRows,
+                                       StepForward,
+                                       StepBackward};
+
+}  // namespace jax_rnn::JAX_RNN_ISA

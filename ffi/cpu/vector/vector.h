@@ -1,0 +1,144 @@
+// A vector of floats in the compiler's own notation, as wide as this build's instructions allow.
+//
+// Everything in this folder has internal linkage and calls no inline function of the standard
+// library. Otherwise the linker could give one instruction set's copy to another.
+
+#ifndef JAX_RNN_CPU_VECTOR_VECTOR_H_
+#define JAX_RNN_CPU_VECTOR_VECTOR_H_
+
+#include <cstdint>
+#include <utility>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#define JAX_RNN_INLINE inline __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define JAX_RNN_UNROLL _Pragma("GCC unroll 16")
+
+namespace jax_rnn {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t VectorsFor(int64_t floats) { return (floats + kLanes - 1) / kLanes; }
+
+JAX_RNN_INLINE Vec Broadcast(float value) { return value - Vec{}; }
+JAX_RNN_INLINE Vec Load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+JAX_RNN_INLINE void Store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+// These touch only the first `count` floats, from 1 to kLanes. Other lanes load as zero.
+#if defined(__AVX512F__)
+JAX_RNN_INLINE Vec LoadPart(const float* from, int64_t count) {
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+}
+JAX_RNN_INLINE void StorePart(float* to, Vec value, int64_t count) {
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+}
+#else
+JAX_RNN_INLINE Vec LoadPart(const float* from, int64_t count) {
+#if defined(__AVX2__)
+  const __m256i lane = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lane));
+#else
+  return Vec{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 3 ? from[3] : 0};
+#endif
+}
+// AVX2's masked store is slower than this on AMD's processors.
+JAX_RNN_INLINE void StorePart(float* to, Vec value, int64_t count) {
+  JAX_RNN_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) to[lane] = value[lane];
+  }
+}
+#endif
+
+JAX_RNN_INLINE Vec Load(const float* from, int64_t count) {
+  return count == kLanes ? Load(from) : LoadPart(from, count);
+}
+JAX_RNN_INLINE void Store(float* to, Vec value, int64_t count) {
+  count == kLanes ? Store(to, value) : StorePart(to, value, count);
+}
+
+// Calls `body(offset, count)` for each vector of `floats`, with a constant count for whole ones.
+template <class Body>
+JAX_RNN_INLINE void ForEachVector(int64_t floats, Body body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= floats; offset += kLanes) body(offset, kLanes);
+  if (offset < floats) body(offset, floats - offset);
+}
+
+// NaN stays NaN.
+JAX_RNN_INLINE Vec Clamp(Vec x, float low, float high) {
+  const Vec lows = Broadcast(low), highs = Broadcast(high);
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, lows, _mm512_maskz_min_ps(0xffff, highs, x));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(lows, _mm256_min_ps(highs, x));
+#elif defined(__SSE2__)
+  return _mm_max_ps(lows, _mm_min_ps(highs, x));
+#else
+  return x < lows ? lows : x > highs ? highs : x;
+#endif
+}
+
+// Lanes of `a` and `b` in turn, from lane First on.
+template <int First, int... Lane>
+JAX_RNN_INLINE Vec Interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+JAX_RNN_INLINE Vec InterleaveLow(Vec a, Vec b) {
+  return Interleave<0>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+JAX_RNN_INLINE Vec InterleaveHigh(Vec a, Vec b) {
+  return Interleave<kLanes / 2>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+JAX_RNN_INLINE void Transpose(Vec (&square)[kLanes]) {
+  JAX_RNN_UNROLL
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec mixed[kLanes];
+    JAX_RNN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = InterleaveLow(square[i], square[i + kLanes / 2]);
+      mixed[2 * i + 1] = InterleaveHigh(square[i], square[i + kLanes / 2]);
+    }
+    JAX_RNN_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+}
+
+// Lane i of the result is the sum of square[i].
+template <int Half = kLanes / 2>
+JAX_RNN_INLINE Vec SumEach(Vec (&square)[kLanes]) {
+  JAX_RNN_UNROLL
+  for (int i = 0; i < Half; ++i) {
+    const Vec a = square[i], b = square[i + Half];
+    square[i] = InterleaveLow(a, b) + InterleaveHigh(a, b);
+  }
+  if constexpr (Half > 1) return SumEach<Half / 2>(square);
+  return square[0];
+}
+
+}  // namespace
+}  // namespace jax_rnn
+
+#endif  // JAX_RNN_CPU_VECTOR_VECTOR_H_
