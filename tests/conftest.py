@@ -1,14 +1,17 @@
 """Settings and fixtures for the whole test tree."""
 
 import functools
+import os
 
 import jax
 import pytest
 
 # The tests' arrays are tiny, so compiling takes nearly all of their time.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # This compiles four times faster, but newer XLA aborts on it.
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
 
-pytest.register_assert_rewrite("rnn_cases")
+pytest.register_assert_rewrite("rnn_cases", "rnn_fuzz")
 
 
 @functools.cache
