@@ -1,0 +1,25 @@
+"""Teacher forcing, greedy decoding, sampling and beam search over any step function."""
+
+from jax_rnn.decoding._beam import BeamResult, BeamTrace, beam_search
+from jax_rnn.decoding._forcing import ForcedResult, ScheduledResult, scheduled_sample, teacher_force
+from jax_rnn.decoding._generate import DecodeResult, greedy, sample
+from jax_rnn.decoding._loss import sequence_loss
+from jax_rnn.decoding._scores import Candidates, penalized_score
+from jax_rnn.decoding._tree import gather_tree
+
+__all__ = [
+    "BeamResult",
+    "BeamTrace",
+    "Candidates",
+    "DecodeResult",
+    "ForcedResult",
+    "ScheduledResult",
+    "beam_search",
+    "gather_tree",
+    "greedy",
+    "penalized_score",
+    "sample",
+    "scheduled_sample",
+    "sequence_loss",
+    "teacher_force",
+]
