@@ -1,6 +1,29 @@
-"""Trained RNNs from other frameworks, and ours in theirs."""
+"""Trained RNNs from other frameworks, and ours in theirs.
+
+Each `from_*` function returns `(spec, params)` that compute what the source does, or raises with
+the reason. A framework is imported only when a source needs it.
+"""
 
 from jax_rnn.convert._activations import keras2_hard_sigmoid
+from jax_rnn.convert._equinox import from_equinox
+from jax_rnn.convert._export import to_torch
+from jax_rnn.convert._flax import from_flax
+from jax_rnn.convert._haiku import from_haiku
+from jax_rnn.convert._keras import from_keras
+from jax_rnn.convert._onnx import from_onnx
+from jax_rnn.convert._onnx_export import to_onnx
 from jax_rnn.convert._tf1 import from_tf1
+from jax_rnn.convert._torch import from_torch
 
-__all__ = ["from_tf1", "keras2_hard_sigmoid"]
+__all__ = [
+    "from_equinox",
+    "from_flax",
+    "from_haiku",
+    "from_keras",
+    "from_onnx",
+    "from_tf1",
+    "from_torch",
+    "keras2_hard_sigmoid",
+    "to_onnx",
+    "to_torch",
+]

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from jax_rnn._spec import Activation
 
+_TANH = (jnp.tanh, jax.lax.tanh)
+
 
 def keras2_hard_sigmoid(x: jax.Array) -> jax.Array:
     """`clip(0.2 * x + 0.5, 0, 1)`: `hard_sigmoid` in Keras 2, and ONNX's default `HardSigmoid`.
@@ -80,9 +82,6 @@ def as_option(option: str, function: Any) -> Any:
         function = BY_NAME[function]
     defaults = (jax.nn.sigmoid, jax.lax.logistic) if option == "gate_fn" else _TANH
     return None if function in defaults else function
-
-
-_TANH = (jnp.tanh, jax.lax.tanh)
 
 
 def as_nonlinearity(cell_name: str, function: Any) -> str:

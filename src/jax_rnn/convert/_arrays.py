@@ -152,3 +152,21 @@ def reorder_gates(array: Any, order: Sequence[int]) -> Any:
     """Splits the first axis in equal gates, and puts gate `order[k]` in place k."""
     size = array.shape[0] // len(order)
     return concatenate([array[gate * size : (gate + 1) * size] for gate in order])
+
+
+def split_kernel(scope: Scope, key: str, gates: int, width: int | None = None) -> tuple[Any, Any]:
+    """The input and recurrent matrices of a kernel that multiplies `[x, h]`."""
+    kernel = scope.get(key, 2)
+    rows, columns = kernel.shape
+    width = width or columns // gates
+    if columns % gates or rows <= width:
+        raise ValueError(
+            f"{scope.prefix + key!r} has shape {kernel.shape}, but must be "
+            f"[inputs + units, {gates} * units]."
+        )
+    return kernel[:-width].T, kernel[-width:].T
+
+
+def candidate_bias(bias: Any) -> Any:
+    """`b_hh` of a GRU that has a recurrent bias in its candidate only."""
+    return concatenate([np.zeros(2 * len(bias), bias.dtype), bias])

@@ -50,6 +50,18 @@ def refused(name: str, reason: str) -> Found:
     return Found(name, read)
 
 
+def joined(name: str, parts: Sequence[Found]) -> Found:
+    """A stack of parts that can still be chosen by name."""
+    for part in parts:
+        part.by_name_only = True
+    return Found(name, lambda: [cell for part in parts for cell in part.cells])
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts "layer_2" before "layer_10"."""
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
 def pair(name: str, forward: Found, backward: Found) -> Found:
     """A bidirectional layer, or stack, of two halves that can still be chosen by name."""
     forward.by_name_only = backward.by_name_only = True

@@ -42,7 +42,7 @@ _KINDS = {
     "zip": "a zip archive that holds no model",
     "truncated": "a truncated or damaged zip archive",
     "empty": "empty",
-    "directory": "a directory that holds no checkpoint",
+    "directory": "a directory, but not an Orbax or TensorFlow checkpoint; pass a file in it",
     "unknown": "truncated, or of no kind that is known here",
 }
 
@@ -184,9 +184,9 @@ def _orbax_items(path: Path) -> dict[str, Path]:
     for folder in [path, *([steps[max(steps)]] if steps else [])]:
         if (folder / "_METADATA").is_file():
             return {"": folder}
-        if items := {file.parent.name: file.parent for file in sorted(folder.glob("*/_METADATA"))}:
-            if not set(items.values()) <= set(steps.values()):
-                return items
+        items = {file.parent.name: file.parent for file in sorted(folder.glob("*/_METADATA"))}
+        if not set(items.values()) <= set(steps.values()):
+            return items
     return {}
 
 
@@ -204,8 +204,8 @@ def read_orbax(path: Path) -> Any:
 
 
 def _restore_args(orbax: Any, metadata: Any) -> Any:
-    is_array = getattr(metadata, "shape", None)
-    return orbax.RestoreArgs(restore_type=np.ndarray if is_array is not None else None)
+    is_array = getattr(metadata, "shape", None) is not None
+    return orbax.RestoreArgs(restore_type=np.ndarray if is_array else None)
 
 
 def _checkpoint_stem(path: Path) -> str:

@@ -85,7 +85,7 @@ def make_cell(
     if order is not None:
         gated = [None if array is None else reorder_gates(array, order) for array in params[:4]]
         params = CellParams._make([*gated, *params[4:]])
-    return Cell(name, gates, params, _with_plain_functions(options))
+    return Cell(name or "source", gates, params, _with_plain_functions(options))
 
 
 def _with_plain_functions(options: Mapping[str, Any]) -> dict[str, Any]:

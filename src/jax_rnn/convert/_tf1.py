@@ -6,13 +6,19 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from jax_rnn._params import CellParams, Params
 from jax_rnn._spec import Spec
 from jax_rnn.convert import _files
-from jax_rnn.convert._arrays import Scope, concatenate, flatten, join_name, scope_at
-from jax_rnn.convert._choose import Found, Prefix, convert, pair, refused
+from jax_rnn.convert._arrays import (
+    Scope,
+    candidate_bias,
+    concatenate,
+    flatten,
+    join_name,
+    scope_at,
+    split_kernel,
+)
+from jax_rnn.convert._choose import Found, Prefix, convert, joined, pair, refused
 from jax_rnn.convert._stack import NONLINEARITY, Cell, Unrecorded, make_cell
 
 _PEEPHOLES = ("w_i_diag", "w_f_diag", "w_o_diag")
@@ -102,23 +108,10 @@ def _find_cells(variables: Mapping[str, Any], *, elman: bool) -> Iterator[Found]
                 yield Found(name, functools.partial(read, name, scope), by_name_only=not sure)
 
 
-def _split_kernel(scope: Scope, key: str, gates: int, width: int | None = None) -> tuple[Any, Any]:
-    """The input and recurrent matrices of a kernel that multiplies `[x, h]`."""
-    kernel = scope.get(key, 2)
-    rows, columns = kernel.shape
-    width = width or columns // gates
-    if columns % gates or rows <= width:
-        raise ValueError(
-            f"{scope.prefix + key!r} has shape {kernel.shape}, but must be "
-            f"[inputs + units, {gates} * units]."
-        )
-    return kernel[:-width].T, kernel[-width:].T
-
-
 def _read_lstm(name: str, scope: Scope) -> list[Cell]:
     projection = scope.optional("projection/kernel", 2)
     w_hr = None if projection is None else projection.T
-    w_ih, w_hh = _split_kernel(scope, "kernel", 4, None if w_hr is None else w_hr.shape[0])
+    w_ih, w_hh = split_kernel(scope, "kernel", 4, None if w_hr is None else w_hr.shape[0])
     peephole = None
     if any(key in scope for key in _PEEPHOLES):
         peephole = concatenate([scope.get(key, 1)[None] for key in _PEEPHOLES])
@@ -129,7 +122,7 @@ def _read_lstm(name: str, scope: Scope) -> list[Cell]:
 
 def _read_elman(name: str, scope: Scope) -> list[Cell]:
     scope.allow_only("kernel", "bias")
-    params = CellParams(*_split_kernel(scope, "kernel", 1), scope.get("bias", 1))
+    params = CellParams(*split_kernel(scope, "kernel", 1), scope.get("bias", 1))
     cudnn = re.search(r"(?:^|/)cudnn_rnn_(tanh|relu)(_\d+)?/", name)
     return [make_cell(name, 1, params, nonlinearity=cudnn[1] if cudnn else NONLINEARITY)]
 
@@ -138,13 +131,13 @@ def _read_gru(name: str, scope: Scope) -> list[Cell]:
     cudnn = any(key in scope for key in _CUDNN_GRU[2:])
     keys = _CUDNN_GRU if cudnn else _BLOCK_GRU if any(k in scope for k in _BLOCK_GRU) else _GRU
     scope.allow_only(*keys)
-    gates = [*_split_kernel(scope, keys[0], 2), scope.get(keys[1], 1)]
+    gates = [*split_kernel(scope, keys[0], 2), scope.get(keys[1], 1)]
     b_hh = None
     if cudnn:
         candidate = [scope.get(keys[2], 2).T, scope.get(keys[4], 2).T, scope.get(keys[3], 1)]
-        b_hh = concatenate([np.zeros_like(gates[2]), scope.get(keys[5], 1)])
+        b_hh = candidate_bias(scope.get(keys[5], 1))
     else:
-        candidate = [*_split_kernel(scope, keys[2], 1), scope.get(keys[3], 1)]
+        candidate = [*split_kernel(scope, keys[2], 1), scope.get(keys[3], 1)]
     w_ih, w_hh, b_ih = map(concatenate, zip(gates, candidate, strict=True))
     return [make_cell(name, 3, CellParams(w_ih, w_hh, b_ih, b_hh), reset_after=cudnn)]
 
@@ -165,11 +158,10 @@ def _arrange(cells: list[Found]) -> list[Found]:
 
 
 def _half(name: str, cells: list[Found]) -> Found:
-    for cell in cells:
-        cell.by_name_only = True
+    stack = joined(name, cells)
     if not cells or any(cell.follows is None for cell in cells[1:]):
         return refused(name, f"must be one cell or stack, but holds {[c.name for c in cells]}.")
-    return Found(name, lambda: [cell for entry in cells for cell in entry.cells])
+    return stack
 
 
 def _link(found: list[Found]) -> list[Found]:

@@ -1,0 +1,277 @@
+"""ONNX's LSTM, GRU and RNN nodes."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_rnn._optional import require
+from jax_rnn._params import CellParams, Params
+from jax_rnn._spec import Spec
+from jax_rnn.convert import _files
+from jax_rnn.convert._activations import as_nonlinearity
+from jax_rnn.convert._arrays import Deferred, as_weights, reorder_gates
+from jax_rnn.convert._choose import Found, Prefix, convert
+from jax_rnn.convert._onnx_activations import read_activations
+from jax_rnn.convert._onnx_graph import (
+    MAX_COMPUTED_ELEMENTS,
+    RECURRENT,
+    Graph,
+    NotConstant,
+    attributes,
+    is_recurrent,
+)
+from jax_rnn.convert._stack import Cell, both_directions, make_cell
+from jax_rnn.convert._torch import find_in_state
+
+# Where ONNX keeps each of our gates: i, o, f, c and z, r, h. Its peepholes run i, o, f.
+GATE_ORDERS = {4: (0, 2, 3, 1), 3: (1, 0, 2), 1: (0,)}
+PEEPHOLE_ORDER = (0, 2, 1)
+_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
+_LINEAR = {"alpha": 1, "beta": 1, "transA": 0, "transB": 1}
+_COPIES = ("Identity", "Cast")
+_REPEATS = (*_COPIES, "Expand", "Tile", "Slice", "Split", "Gather", "Reshape", "Unsqueeze")
+
+
+def from_onnx(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+    """Converts the LSTM, GRU and RNN nodes of an ONNX model, in its graph or in subgraphs.
+
+    Nodes that feed one another with only a change of layout between them give one stack. Weights
+    may be constants or computed from constants. An `LSTMCell` or `GRUCell` that PyTorch exported
+    as `Gemm` nodes is known by its weights' names.
+
+    Args:
+        source: An `onnx.ModelProto`, its bytes, or the path of an `.onnx` file.
+        prefix: Chooses among several RNNs by node name. A list of names stacks them.
+        **spec_options: Further options of the spec, such as `dropout`.
+
+    Returns:
+        `(spec, params)`, for `jax_rnn.rnn`.
+
+    Raises:
+        ValueError: If the source holds no RNN or several, is incomplete or damaged, or has `clip`,
+            `input_forget` or activations that a spec cannot express.
+
+    Warns:
+        UserWarning: If the model holds its own initial state or lengths, which `rnn` takes as
+            arguments.
+    """
+    graphs = list(_load(source).walk())
+    found = [*_find_nodes(graphs), *_find_torch_cells(graphs)]
+    sought = (
+        "LSTM, GRU or RNN node (PyTorch's dynamo exporter unrolls nn.RNN: export it with "
+        "dynamo=False, or use from_torch)"
+    )
+    return convert(found, prefix, spec_options, sought=sought)
+
+
+def _load(source: Any) -> Graph:
+    onnx = require("onnx", "onnx")
+    needed = "an onnx.ModelProto, its bytes or an .onnx file"
+    model = getattr(source, "model_proto", source)  # As torch.onnx.export returns it.
+    if _files.is_path(source):
+        model = _files.read_file(source, {"onnx": functools.partial(_read_file, onnx)}, needed)
+    elif isinstance(source, bytes):
+        with _files.reading("source"):
+            model = onnx.load_model_from_string(source)
+    elif not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"`source` must be {needed}, but got {type(source).__name__}.")
+    with _files.reading(source if _files.is_path(source) else "source"):
+        if not model.opset_import:  # It is written after the graph.
+            raise ValueError("it names no operator set")
+        if model.functions:
+            model = require("onnx.inliner", "onnx").inline_local_functions(model)
+    # Shapes only serve to link nodes. Inference fails on some valid models, as over 2 GiB.
+    with contextlib.suppress(Exception):
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    opsets = {
+        re.sub(r"^ai\.onnx$", "", entry.domain): entry.version for entry in model.opset_import
+    }
+    return Graph(model.graph, opsets)
+
+
+def _read_file(onnx: Any, path: Path) -> Any:
+    with _files.reading(path):
+        return onnx.load(path, format="protobuf")
+
+
+def _inputs(node: Any) -> dict[str, str]:
+    return collections.defaultdict(str, zip(_INPUTS, node.input, strict=False))
+
+
+def _find_nodes(graphs: list[tuple[str, Graph]]) -> list[Found]:
+    nodes = [(p, g, node) for p, g in graphs for node in g.proto.node if is_recurrent(node)]
+    counts = collections.Counter(node.name for _, _, node in nodes)
+    found: dict[str, list[Found]] = {}
+    giving: dict[tuple[str, str], tuple[Any, Found]] = {}
+    for index, (path, graph, node) in enumerate(nodes):
+        name = node.name
+        if not name or counts[name] > 1:
+            name = f"{path}{name or node.op_type}_{index}"
+        entry = Found(name, functools.partial(_read_node, name, graph, node))
+        origins = graph.origins(_inputs(node)["X"])
+        if len(origins) == 1 and (below := giving.get((path, origins.pop()))):
+            entry.follows = below[1] if _feeds(graph, below[0], node) else None
+        giving[path, "".join(node.output[:1])] = node, entry
+        found.setdefault(path, []).append(entry)
+    # Exporters write an RNN once in each branch of an If, as for calls with and without a state.
+    for earlier, later in itertools.combinations(found.values(), 2):
+        if _same_cells(earlier, later):
+            for entry in later:
+                entry.by_name_only = True
+    return [entry for entries in found.values() for entry in entries]
+
+
+def _same_cells(first: list[Found], second: list[Found]) -> bool:
+    try:
+        cells = [[cell for entry in side for cell in entry.cells] for side in (first, second)]
+    except ValueError:
+        return False
+    return len(cells[0]) == len(cells[1]) and all(
+        one.options == other.options and all(map(np.array_equal, one.params, other.params))
+        for one, other in zip(*cells, strict=True)
+    )
+
+
+def _feeds(graph: Graph, below: Any, above: Any) -> bool:
+    """Whether `above` reads the outputs of `below`, as the next layer of a stack would.
+
+    Exporters join the directions in many ways, so numbers are sent along the path between them.
+    """
+    lower, upper = _inputs(below), _inputs(above)
+    lengths = {graph.behind(inputs["sequence_lens"], _COPIES) for inputs in (lower, upper)}
+    states = graph.origins(upper["initial_h"]) | graph.origins(upper["initial_c"])
+    if len(lengths) > 1 or states & set(below.output):
+        return False
+    try:
+        recurrent = graph.evaluate(lower["R"])
+        directions, _, hidden = recurrent.shape
+        first, second, _ = graph.sample_shape(lower["X"]) or (3, 2, 0)
+        if first * second * directions * hidden > MAX_COMPUTED_ELEMENTS:
+            return False
+        noise = np.random.default_rng(0).random((first, second, directions, hidden), np.float32)
+        outputs = (2 * noise - 1).astype(recurrent.dtype)
+        layouts = [attributes(node).get("layout", 0) for node in (below, above)]
+        given = {below.output[0]: outputs if layouts[0] else outputs.swapaxes(1, 2)}
+        arrived = graph.evaluate(upper["X"], given)
+    except ValueError:
+        return False
+    joined = outputs.reshape(first, second, -1)
+    return np.array_equal(arrived, joined if layouts[0] == layouts[1] else joined.swapaxes(0, 1))
+
+
+def _constant(graph: Graph, owner: str, role: str, value: str, ndim: int | None = None) -> Any:
+    if not value:
+        raise ValueError(f"The input {role} of {owner!r} is missing.")
+    try:
+        return as_weights(f"{owner}: {role}", graph.evaluate(value), ndim)
+    except NotConstant as error:
+        raise ValueError(f"The input {role} of {owner!r} cannot be read: {error}.") from error
+
+
+def _read_node(name: str, graph: Graph, node: Any) -> list[Cell]:
+    gates, settings, inputs = RECURRENT[node.op_type], attributes(node), _inputs(node)
+    direction = settings.get("direction", b"forward").decode(errors="replace")
+    if direction not in ("forward", "reverse", "bidirectional"):
+        raise ValueError(f"{name!r} has the direction {direction!r}, which ONNX lacks.")
+    directions = 2 if direction == "bidirectional" else 1
+    options = {"reverse": direction == "reverse", **_options(name, gates, directions, settings)}
+    arrays = {
+        role: _constant(graph, name, role, inputs[role], ndim)
+        for role, ndim in {"W": 3, "R": 3, "B": 2, "P": 2}.items()
+        if inputs[role] or role in ("W", "R")
+    }
+    hidden = settings.get("hidden_size", arrays["R"].shape[2])
+    for role, size in {"W": gates, "R": gates, "B": 2 * gates, "P": 3}.items():
+        if role in arrays and arrays[role].shape[:2] != (directions, size * hidden):
+            raise ValueError(
+                f"The input {role} of {name!r} has shape {arrays[role].shape}, but a {direction} "
+                f"{node.op_type} of {hidden} units needs it to start {(directions, size * hidden)}."
+            )
+    cells = []
+    for side in range(directions):
+        params = CellParams(arrays["W"][side], arrays["R"][side])
+        if "B" in arrays:
+            b_ih, b_hh = arrays["B"][side].reshape(2, -1)
+            params = params._replace(b_ih=b_ih, b_hh=b_hh)
+        if "P" in arrays:
+            peephole = reorder_gates(arrays["P"][side].reshape(3, -1), PEEPHOLE_ORDER)
+            params = params._replace(peephole=peephole)
+        order = GATE_ORDERS[gates]
+        cells.append(
+            make_cell(name, gates, params, order, reverse=direction == "reverse", **options)
+        )
+    cells = both_directions(*cells) if directions == 2 else cells
+    return [dataclasses.replace(cells[0], warning=_own_arguments(name, graph, inputs)), *cells[1:]]
+
+
+def _options(name: str, gates: int, directions: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if "clip" in settings:
+        raise ValueError(
+            f"{name!r} has clip={settings['clip']:g}, which bounds the gates' inputs. A spec "
+            "cannot express that: its cell_clip bounds the cell state."
+        )
+    if settings.get("input_forget"):
+        raise ValueError(f"{name!r} has input_forget=1, and a spec cannot couple those gates.")
+    count = max(gates - 1, 1)
+    defaults = [jax.nn.sigmoid, jax.nn.tanh, jax.nn.tanh][:count] if gates > 1 else [jax.nn.tanh]
+    functions = read_activations(name, settings)[: count * directions] or defaults * directions
+    if functions != functions[:count] * directions or len(functions) != count * directions:
+        raise ValueError(
+            f"{name!r} has the activations {settings['activations']}, but a spec needs the same "
+            f"{count} in each of its {directions} directions."
+        )
+    if gates == 1:
+        return {"nonlinearity": as_nonlinearity(name, functions[0])}
+    if functions[1] != functions[count - 1]:
+        raise ValueError(
+            f"{name!r} has the activations {settings['activations']}, but a spec has one "
+            "activation_fn for the candidate and the output."
+        )
+    options: dict[str, Any] = {"gate_fn": functions[0], "activation_fn": functions[1]}
+    if gates == 3:
+        options["reset_after"] = bool(settings.get("linear_before_reset", 0))
+    return options
+
+
+def _own_arguments(name: str, graph: Graph, inputs: Mapping[str, str]) -> str | None:
+    """A warning if the model fixes something that `rnn` takes with each call."""
+    fixed = []
+    for role in ("initial_h", "initial_c", "sequence_lens"):
+        with contextlib.suppress(NotConstant):
+            if inputs[role] and graph.evaluate(graph.behind(inputs[role], _REPEATS)).any():
+                fixed.append(role)
+    if not fixed:
+        return None
+    return (
+        f"{name!r} has constant, nonzero {' and '.join(fixed)}, which parameters do not hold. "
+        "Pass the values to jax_rnn.rnn, as `carry` and `seq_lengths`."
+    )
+
+
+def _find_torch_cells(graphs: list[tuple[str, Graph]]) -> Iterator[Found]:
+    """Cells that PyTorch wrote as two `Gemm` nodes, whose weights keep their names."""
+    state = {}
+    for _, graph in graphs:
+        for node in graph.proto.node:
+            if node.op_type != "Gemm" or len(node.input) < 2:
+                continue
+            match = re.fullmatch(r"(.*)weight_(ih|hh)", node.input[1])
+            if match and {"alpha": 1, "beta": 1, "transA": 0, **attributes(node)} == _LINEAR:
+                # Equal biases are stored once, so a bias goes by its place and not by its name.
+                for stem, value, ndim in zip(
+                    ("weight", "bias"), node.input[1:], (2, 1), strict=False
+                ):
+                    key = f"{match[1]}{stem}_{match[2]}"
+                    state[key] = Deferred(
+                        functools.partial(_constant, graph, key, stem, value, ndim)
+                    )
+    return find_in_state(state, {})
