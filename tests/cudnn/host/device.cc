@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kInvalidHandle = 400;
 
-int the_stream;
+void* const kStream = reinterpret_cast<void*>(1);  // CUDA's name for its default stream.
 XLA_FFI_Handler *forward_handler, *backward_handler;
 std::mutex controls_mutex;
 std::map<std::string, int64_t> controls;
@@ -32,7 +32,7 @@ XLA_FFI_Error* Error(const char* message) {
 }
 
 XLA_FFI_Error* GetStream(XLA_FFI_Stream_Get_Args* args) {
-  args->stream = &the_stream;
+  args->stream = kStream;
   return nullptr;
 }
 
@@ -120,20 +120,20 @@ int cuGetErrorString(int, const char** text) {
 }
 
 int cuMemcpyDtoHAsync_v2(void* host, void* device, size_t bytes, void* stream) {
-  if (stream != &the_stream) return kInvalidHandle;
+  if (stream != kStream) return kInvalidHandle;
   std::memset(host, 0xff, bytes);
   pending_copies.push_back([=] { std::memcpy(host, device, bytes); });
   return 0;
 }
 
 int cuMemsetD8Async(void* device, unsigned char value, size_t bytes, void* stream) {
-  if (stream != &the_stream) return kInvalidHandle;
+  if (stream != kStream) return kInvalidHandle;
   std::memset(device, value, bytes);
   return 0;
 }
 
 int cuStreamSynchronize(void* stream) {
-  if (stream != &the_stream || stand_in_get("fail_driver")) return kInvalidHandle;
+  if (stream != kStream || stand_in_get("fail_driver")) return kInvalidHandle;
   stand_in_count("syncs");
   for (const auto& copy : pending_copies) copy();
   pending_copies.clear();

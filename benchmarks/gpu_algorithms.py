@@ -1,0 +1,85 @@
+"""Times cuDNN's algorithms against each other, and cuDNN against the scan on a few steps.
+
+These are the figures behind the choices in `_backends/cudnn_algorithms.py` and `cudnn.py`.
+"""
+
+import argparse
+import functools
+import itertools
+
+import gpu_raw
+import jax
+import timing
+from cases import Case
+from contestant import jax_runner, ours
+
+import jax_rnn
+from jax_rnn._backends import cudnn_algorithms
+from jax_rnn._backends.cudnn_calls import Algorithm, Job
+
+
+def compare_algorithms(dtype: str, hidden: int, batch: int, training: bool, steps: int) -> None:
+    """Prints one row. An algorithm that cuDNN declines or fails on has no time."""
+    spec, function = jax_rnn.LSTMSpec(hidden, hidden), gpu_raw.train if training else gpu_raw.infer
+    buffers = jax.device_put(gpu_raw.draw(spec, dtype, batch, steps))
+    runs, runtime = {}, gpu_raw.runtime()
+    for algorithm in Algorithm:
+        run = timing.jitted(functools.partial(function, Job(spec, algorithm, True)), buffers)
+        before = runtime.fallbacks()
+        try:
+            run()
+        except jax.errors.JaxRuntimeError:
+            if algorithm == Algorithm.STANDARD:
+                raise
+            continue
+        if algorithm == Algorithm.STANDARD or runtime.fallbacks() == before:
+            runs[algorithm] = run
+    times = timing.race(runs) if len(runs) > 1 else {}
+    candidates = cudnn_algorithms.candidates(spec, buffers.x.dtype, False, runtime.gpus)
+    winners = (
+        a for a in candidates if a in runs and cudnn_algorithms.wins(a, spec, batch, training)
+    )
+    chosen = next(winners, Algorithm.STANDARD)
+    loss = f"{times[chosen] / min(times.values()):.2f}x" if times else "no other runs"
+    figures = (times.get(algorithm, "-") for algorithm in Algorithm)
+    kind = "gradient" if training else "inference"
+    timing.print_row([dtype, hidden, batch, kind, *figures, chosen.name, loss])
+
+
+def compare_with_scan(case: Case) -> None:
+    """Prints one row: inference from a tree of parameters."""
+    runs = {
+        name: jax_runner(
+            ours(case, implementation=name), case.params(), case.inputs(), gradient=False
+        )
+        for name in ("cudnn", "xla")
+    }
+    timing.print_row([case, *timing.race(runs).values()])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="shrink the cases, to try the program")
+    tiny = parser.parse_args().tiny
+
+    timing.print_header(
+        "Few steps, in milliseconds:", "Batch, steps, input, units, layers", "cuDNN", "Scan"
+    )
+    for steps in (1,) if tiny else (1, 2, 8):
+        compare_with_scan(Case("few", "LSTM", 32, steps, 128, 8 if tiny else 256))
+
+    steps = 2 if tiny else 100
+    names = (algorithm.name for algorithm in Algorithm)
+    title = f"One LSTM layer over {steps} steps, in milliseconds:"
+    timing.print_header(title, "Type", "Units", "Batch", "Pass", *names, "Chosen", "Chosen / best")
+    # Inference matters most where only it can use the small algorithm.
+    sizes = [(8, True)] if tiny else [(64, True), (128, True), (192, False), (512, True)]
+    grid = itertools.product(
+        ("float32", "float16", "bfloat16"), sizes, (8,) if tiny else (8, 128, 1024)
+    )
+    for dtype, (hidden, training), batch in grid:
+        compare_algorithms(dtype, hidden, batch, training, steps)
+
+
+if __name__ == "__main__":
+    main()
