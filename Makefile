@@ -1,0 +1,99 @@
+# Each target sets up what it needs, in .venv or, if that includes other frameworks, .venv-peers.
+# Pass options in ARGS: make demo ARGS="colonel", make test ARGS="-k dropout".
+
+PYTHON ?= python3
+ARGS ?=
+WORKERS ?= auto
+
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
+CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h')
+SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install
+
+.PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
+	bench bench-features bench-memory notebooks soak gpu-check clean
+
+demo: .venv/.package
+	$(BIN)/python examples/pronounce.py $(ARGS)
+
+demo-text: .venv/.package
+	$(BIN)/python examples/language_model.py $(ARGS)
+
+test: .venv/.test
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(SLOW_TESTS:%=--ignore=%) $(ARGS)
+
+test-peers: .venv-peers/.peers
+	$(PEERS)/python -m pytest -n $(WORKERS) --maxprocesses 4 --dist loadfile tests/peers $(ARGS)
+
+test-notebooks: .venv-peers/.notebooks .venv-peers/.test
+	$(PEERS)/python -m pytest tests/notebooks $(ARGS)
+
+test-native: .venv/.test
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest tests/native $(ARGS)
+
+test-install: .venv/.test
+	$(BIN)/python -m pytest tests/install $(ARGS)
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src examples benchmarks tools
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: .venv-peers/.notebooks
+	$(PEERS)/python benchmarks/peers.py --json out/peers.json $(ARGS)
+
+bench-features: .venv/.package
+	$(BIN)/python benchmarks/features.py $(ARGS)
+
+bench-memory: .venv-peers/.notebooks
+	$(PEERS)/python benchmarks/memory.py $(ARGS)
+
+notebooks: .venv-peers/.jupyter
+	$(PEERS)/jupyter lab examples $(ARGS)
+
+soak: .venv/.test
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tools/soak.py $(ARGS)
+
+# Runs in your own environment, which has JAX with CUDA, and installs nothing.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
+
+clean:
+	rm -rf .venv .venv-peers build dist
+
+.SECONDARY:
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+
+%/.package: $(NATIVE) | %/bin/python
+	$*/bin/python -m pip install --quiet --editable ".[examples]"
+	touch $@
+
+%/.test: requirements/test.txt | %/.package
+	$*/bin/python -m pip install --quiet -r $<
+	touch $@
+
+%/.lint: requirements/lint.txt | %/.test
+	$*/bin/python -m pip install --quiet -r $<
+	touch $@
+
+%/.notebooks: requirements/notebooks.txt | %/.package
+	$*/bin/python -m pip install --quiet -r $<
+	touch $@
+
+%/.jupyter: | %/.notebooks
+	$*/bin/python -m pip install --quiet jupyterlab
+	touch $@
+
+%/.peers: $(wildcard requirements/*.txt tests/peers/requirements-*.txt) | %/.package
+	$*/bin/python -m pip install --quiet -r requirements/peers.txt
+	$*/bin/python -m pip install --quiet --no-deps $(patsubst %,-r %,$(filter tests/%,$^))
+	touch $@
