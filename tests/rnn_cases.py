@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 
 import jax_rnn
-import reference
 
 IMPLEMENTATIONS = ("xla", "cpu", "cudnn")
 STEP_ARGUMENTS = ("seq_lengths", "mask", "resets")

@@ -1,0 +1,65 @@
+"""`checkpoint_every` saves less and changes no result."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+import rnn_cases as cases
+
+import jax_rnn
+from jax_rnn import GRUSpec, LSTMSpec
+
+
+@pytest.mark.parametrize(
+    "spec, every",
+    [
+        (LSTMSpec(3, 5, bidirectional=True), 3),
+        (GRUSpec(3, 5, 2), 4),
+        (GRUSpec(3, 5, reverse=True), 1),
+        (GRUSpec(3, 5), 100),
+    ],
+    ids=["uneven-bidirectional", "even-stack", "every_step-reverse", "longer_than_the_input"],
+)
+def test_checkpointing_matches_reference(implementation, spec, every):
+    steps = [s for s in cases.STEP_ARGUMENTS if cases.serves(implementation, spec, [s])]
+    for seed in range(4):
+        case = cases.draw(spec, 6, 8, steps, seed=seed).with_padding(np.nan)
+        got = cases.train(case, implementation, checkpoint_every=every)
+        cases.assert_outcome(got, cases.expected(case))
+
+
+@cases.on(None, "cudnn")
+def test_checkpointing_keeps_the_backward_kernel(implementation):
+    lowered = cases.train.lower(cases.draw(GRUSpec(3, 5), 2, 8), implementation, checkpoint_every=3)
+    assert any("backward" in name for name in cases.kernel_calls(lowered))
+
+
+def test_memory_grows_with_the_square_root_of_the_steps(implementation):
+    case = cases.draw(LSTMSpec(1, 32), batch=4)
+
+    def saved_bytes(time, every):
+        """What the forward pass keeps for the backward one, beyond the inputs and weights."""
+
+        def pullback(params, inputs):
+            layer = cases.layer(case, implementation, checkpoint_every=every)
+            return jax.vjp(lambda params: layer(params, inputs)[0], params)[1]
+
+        arguments = case.params, jax.ShapeDtypeStruct((4, time, 1), np.float32)
+        return size(jax.eval_shape(pullback, *arguments)) - size(arguments)
+
+    def size(tree):
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    assert saved_bytes(16_384, None) > 15 * saved_bytes(1024, None)
+    assert saved_bytes(16_384, 128) < 6 * saved_bytes(1024, 32) < saved_bytes(1024, None)
+
+
+@cases.on(None)
+def test_checkpointing_with_nothing_to_run(implementation):
+    case = cases.draw(GRUSpec(3, 5), 2, 0)
+    carry, outputs = jax_rnn.rnn(
+        case.spec, case.params, case.inputs, case.carry, checkpoint_every=4
+    )
+    np.testing.assert_array_equal(carry, case.carry)
+    assert outputs.shape == (2, 0, 5)

@@ -1,0 +1,144 @@
+"""What needs a process of its own: importing, loading the kernel, its switches, and memory."""
+
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import jax_rnn
+from jax_rnn._backends import cpu
+
+# Prints the running sums of ones, [1, 2, 3], and what `explain` says.
+SUMS = """
+import jax, numpy as np, jax_rnn
+one = np.ones((1, 1), np.float32)
+spec = jax_rnn.ElmanSpec(1, 1, bias=False, nonlinearity="relu")
+arguments = spec, (jax_rnn.CellParams(one, one),), np.ones((3, 1), np.float32)
+def sums(**options):
+    try:
+        print(np.ravel(jax_rnn.rnn(*arguments, **options)[1]).tolist())
+        print(jax_rnn.explain(*arguments, **options))
+    except ValueError as error:
+        print("ValueError:", error)
+"""
+
+
+def python(*arguments, status=0, **variables):
+    """What a fresh interpreter prints, to either stream."""
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def test_importing_loads_no_framework_and_starts_no_backend():
+    script = """
+import sys
+
+class Spy:  # It sees attempts too, so the check holds where these are not installed.
+    asked = set()
+    def find_spec(self, name, *_):
+        self.asked.add(name.partition(".")[0])
+
+import jax
+from jax._src import xla_bridge
+sys.meta_path.insert(0, Spy())
+import jax_rnn
+jax_rnn.params_size(jax_rnn.LSTMSpec(3, 5))
+assert "jax_rnn" in Spy.asked
+print(sorted(Spy.asked & {"flax", "optax", "torch", "keras", "tensorflow", "onnx", "haiku"}))
+print(xla_bridge.backends_are_initialized())
+"""
+    assert python("-W", "error:::jax_rnn", "-c", script).split() == ["[]", "False"]
+
+
+@pytest.mark.parametrize(
+    "fault, reason",
+    [("missing", "is not in"), ("corrupt", "does not load"), ("too_new", "was built for XLA FFI")],
+)
+def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason):
+    script, variables = SUMS, {"JAX_RNN_LIBRARY_DIR": str(tmp_path)}
+    if fault == "corrupt":
+        (tmp_path / "libjax_rnn_cpu.so").write_bytes(b"\x7fELF" + bytes(100))
+    if fault == "too_new":  # The real binary, beside a jaxlib older than any.
+        header = tmp_path / "xla" / "ffi" / "api" / "c_api.h"
+        header.parent.mkdir(parents=True)
+        header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 0\n")
+        script, variables = f"{SUMS}jax.ffi.include_dir = lambda: {str(tmp_path)!r}\n", {}
+    script += "sums(); sums(time_major=True); sums(implementation='cpu')"
+
+    output = python("-W", "always::RuntimeWarning", "-c", script, **variables)
+    assert output.count("[1.0, 2.0, 3.0]") == 2
+    assert len(re.findall(f"RuntimeWarning: .*{reason}", output)) == 1
+    assert re.search(f"^xla.*{reason}", output, re.MULTILINE)
+    assert re.search(f"ValueError: .*cpu.*{reason}", output)
+
+
+def test_cudnn_without_a_gpu_is_refused():
+    output = python("-c", f"{SUMS}sums(implementation='cudnn'); sums()")
+    assert re.search(r"ValueError: .*cudnn.*\n\[1.0, 2.0, 3.0\]\ncpu", output)
+
+
+def test_the_environment_forces_the_instruction_set():
+    output = python("-c", f"{SUMS}sums()", JAX_RNN_CPU_ISA="baseline", JAX_RNN_CPU_THREADS="64")
+    assert re.search(r"\[1.0, 2.0, 3.0\]\ncpu.*baseline", output)
+
+
+@pytest.mark.parametrize("variable", ["JAX_RNN_CPU_ISA", "JAX_RNN_CPU_THREADS"])
+def test_a_wrong_switch_is_named(variable):
+    output = python("-c", f"{SUMS}sums()", **{variable: "many"})
+    assert output.startswith("ValueError") and variable in output and "many" in output
+
+
+def test_the_report_names_versions_and_checks_the_kernel():
+    output = python("-m", "jax_rnn")
+    for fact in (jax_rnn.__version__, jax.__version__, cpu.instruction_set()):
+        assert fact in output
+    assert re.search(r"^xla: ok.*\ncpu: ok.*agree with xla.*\ncudnn: not in use", output, re.M)
+
+
+def test_the_report_fails_on_a_kernel_that_is_wrong():
+    script = """
+import runpy
+from jax_rnn._backends import cpu
+cell = cpu._cell
+cpu._cell = lambda spec: cpu._RELU if cell(spec) == cpu._TANH else cell(spec)
+runpy.run_module("jax_rnn", run_name="__main__")
+"""
+    assert "cpu: FAILED" in python("-c", script, status=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
+def test_a_kernel_that_cannot_allocate_raises_and_the_process_lives():
+    script = """
+import pathlib, resource
+import jax, jax.numpy as jnp, numpy as np, jax_rnn
+
+# The kernel packs a copy of these 144 MiB of weights, and XLA itself needs next to nothing.
+spec = jax_rnn.ElmanSpec(1, 6144, bias=False, nonlinearity="relu")
+params = (jax_rnn.CellParams(jnp.ones((6144, 1)), jnp.zeros((6144, 6144))),)
+inputs = jnp.ones((16, 4, 1))
+run = jax.jit(lambda *args: jax_rnn.rnn(spec, *args, implementation="cpu")[1])
+run = run.lower(params, inputs).compile()
+jax.block_until_ready(params)
+
+usual = resource.getrlimit(resource.RLIMIT_AS)
+mapped = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + 32 * 2**20, usual[1]))
+try:
+    run(params, inputs).block_until_ready()
+except jax.errors.JaxRuntimeError as error:
+    print("raised", error)
+resource.setrlimit(resource.RLIMIT_AS, usual)
+print("then", np.asarray(run(params, inputs)).mean())
+"""
+    assert re.search(r"raised RESOURCE_EXHAUSTED.*jax_rnn.*\nthen 1.0", python("-c", script))

@@ -1,0 +1,124 @@
+"""Sizes below, on and across the CPU kernel's edges, in each instruction set and split of work.
+
+Vectors hold 4, 8 or 16 floats, strips up to 64 columns and tiles 1 to 12 rows. The kernel also
+changes strategy with few steps, many rows, long sequences and wide layers.
+"""
+
+import concurrent.futures
+import threading
+
+import chex
+import jax
+import numpy as np
+import pytest
+import rnn_cases as cases
+
+from jax_rnn import GRUSpec, LSTMSpec
+from jax_rnn._backends import cpu
+
+# batch, time, input, hidden
+SMALL = [(1, 1, 1, 1), (7, 5, 9, 17), (6, 9, 16, 32)]
+EDGES = [
+    *SMALL,
+    (1, 8, 2, 3),
+    (2, 4, 4, 4),
+    (3, 3, 5, 7),
+    (8, 1, 8, 8),
+    (5, 2, 15, 15),
+    (4, 6, 17, 16),
+    (11, 3, 31, 33),
+    (12, 2, 64, 63),
+    (13, 3, 63, 64),
+    (25, 2, 65, 65),
+    (128, 2, 3, 9),
+    (131, 3, 7, 20),
+    (1, 700, 3, 18),
+    (9, 90, 6, 5),
+    (1, 2, 33, 321),
+    (7, 4, 530, 307),
+]
+# threads, and how many of them share one sequence by hidden units
+SPLITS = [(None, None), (1, 1), (2, 1), (2, 2), (3, 3), (6, 2), (7, 1), (64, 1), (64, 4), (64, 64)]
+
+
+def size_id(size):
+    return "x".join(map(str, size))
+
+
+def assert_every_variant_matches_reference(case, desired):
+    for isa in cpu.instruction_sets():
+        for threads, slices in SPLITS:
+            with cpu.forced(isa=isa, threads=threads, slices=slices):
+                try:
+                    cases.assert_matches_reference(case, "cpu", desired)
+                except AssertionError as error:
+                    error.add_note(f"with {isa=}, {threads=}, {slices=}")
+                    raise
+
+
+@cases.on("xla", "cudnn")
+@pytest.mark.parametrize("size", SMALL, ids=size_id)
+@pytest.mark.parametrize("kind", cases.SPECS)
+def test_size_matches_reference(implementation, kind, size):
+    batch, time, *widths = size
+    case = cases.draw(cases.SPECS[kind](*widths), batch, time)
+    cases.assert_matches_reference(case, implementation)
+
+
+@cases.on("cpu")
+@pytest.mark.parametrize("size", EDGES, ids=size_id)
+@pytest.mark.parametrize("kind", cases.SPECS)
+def test_every_instruction_set_and_split(implementation, kind, size):
+    batch, time, *widths = size
+    options = {"peephole": True, "cell_clip": 1.0} if kind == "lstm" and batch % 2 else {}
+    spec = cases.SPECS[kind](*widths, bidirectional=time % 3 != 2, **options)
+    ragged = cases.draw(spec, batch, time, ["mask", "resets"])
+    # One compiled function serves both, and only a full batch fills the largest tiles.
+    full = ragged.with_steps(
+        mask=np.ones((batch, time), bool), resets=np.zeros((batch, time), bool)
+    )
+    for case in (full, ragged.with_padding(np.nan)):
+        assert_every_variant_matches_reference(case, cases.expected(case))
+
+
+@cases.on("cpu")
+@pytest.mark.parametrize("steps", [(), ("seq_lengths",)], ids=["full", "ragged"])
+@pytest.mark.parametrize("kind", cases.SPECS)
+def test_every_instruction_set_and_split_on_a_stack(implementation, kind, steps):
+    case = cases.draw(cases.SPECS[kind](5, 37, 3, reverse=bool(steps)), 14, 7, steps)
+    assert_every_variant_matches_reference(case, cases.expected(case))
+
+
+def test_the_baseline_instruction_set_is_always_there():
+    assert "baseline" in cpu.instruction_sets()
+
+
+def test_repeating_a_call_gives_the_same_bits(implementation):
+    case = cases.draw(GRUSpec(9, 17), 7, 5)
+    first = cases.train(case, implementation)
+    for _ in range(3):
+        chex.assert_trees_all_equal(cases.train(case, implementation), first)
+
+
+@cases.on("cpu")
+@pytest.mark.parametrize("threads, slices", [(None, None), (8, 1), (8, 4), (64, 8)])
+def test_eight_python_threads_get_the_same_bits(implementation, threads, slices):
+    """Callers fill XLA's pool, so a kernel that waited for its own tasks would hang here."""
+    case = cases.draw(LSTMSpec(24, 130, 2, bidirectional=True), 9, 12, ["seq_lengths"])
+    case = jax.device_put(case, jax.devices("cpu")[0])
+    start = threading.Barrier(8)
+
+    def run():
+        return jax.device_get((cases.train(case, "cpu"), cases.infer(case, "cpu")))
+
+    def run_at_once(_):
+        start.wait()
+        return [run() for _ in range(3)]
+
+    with cpu.forced(threads=threads, slices=slices):
+        alone = run()
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(run_at_once, range(8)))
+    cases.assert_outcome(alone[0], cases.expected(case))
+    for repeats in results:
+        chex.assert_trees_all_equal(alone, *repeats)
