@@ -86,9 +86,14 @@ def lstm_step(
     spec: LSTMSpec, params: CellParams, carry: LSTMCarry, x: jax.Array
 ) -> tuple[LSTMCarry, jax.Array]:
     """One step of one LSTM cell: `(carry, x) -> (carry, h)`."""
+    return _lstm_recur(spec, params, carry, _linear(x, params.w_ih, params.b_ih))
+
+
+def _lstm_recur(
+    spec: LSTMSpec, params: CellParams, carry: LSTMCarry, from_x: jax.Array
+) -> tuple[LSTMCarry, jax.Array]:
     c, h = carry
-    products = _linear(x, params.w_ih, params.b_ih) + _linear(h, params.w_hh, params.b_hh)
-    gates = lstm_gates(spec, products, c, params.peephole)
+    gates = lstm_gates(spec, from_x + _linear(h, params.w_hh, params.b_hh), c, params.peephole)
     h = gates.h if params.w_hr is None else _clip(_linear(gates.h, params.w_hr), spec.proj_clip)
     return LSTMCarry(gates.c, h), h
 
@@ -122,7 +127,13 @@ def gru_step(
     spec: GRUSpec, params: CellParams, h: jax.Array, x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """One step of one GRU cell: `(h, x) -> (h, h)`."""
-    h = gru_gates(spec, params, h, _linear(x, params.w_ih, params.b_ih)).h
+    return _gru_recur(spec, params, h, _linear(x, params.w_ih, params.b_ih))
+
+
+def _gru_recur(
+    spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    h = gru_gates(spec, params, h, from_x).h
     return h, h
 
 
@@ -130,6 +141,12 @@ def elman_step(
     spec: ElmanSpec, params: CellParams, h: jax.Array, x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """One step of one Elman cell: `(h, x) -> (h, h)`."""
+    return _elman_recur(spec, params, h, _linear(x, params.w_ih, params.b_ih))
+
+
+def _elman_recur(
+    spec: ElmanSpec, params: CellParams, h: jax.Array, from_x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     activation = jnp.tanh if spec.nonlinearity == "tanh" else jax.nn.relu
-    h = activation(_linear(x, params.w_ih, params.b_ih) + _linear(h, params.w_hh, params.b_hh))
+    h = activation(from_x + _linear(h, params.w_hh, params.b_hh))
     return h, h
