@@ -1,7 +1,7 @@
 """One step of one cell: the equations that define every implementation.
 
-These are building blocks for cells of your own. They compute in the types that they are given and
-leave checking shapes to `jax_rnn.rnn` and `jax_rnn.step`.
+These are building blocks for cells of your own. Each takes the `CellParams` of one cell, from any
+layer of the spec's stack, and computes in the types that it is given.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._cell_checks import as_cell_params, as_features, check_kind, check_step
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec
 
@@ -65,6 +66,11 @@ def lstm_gates(
         c: The previous cell state, `[..., H]`.
         peephole: `[3, H]`, in the order i, f, o.
     """
+    check_kind(spec, LSTMSpec)
+    products = as_features("products", products, 4 * spec.hidden_size)
+    c = as_features("c", c, spec.hidden_size, products.shape[:-1])
+    if peephole is not None:
+        peephole = as_features("peephole", peephole, spec.hidden_size, (3,))
     gate, activation = spec.gate_fn or jax.nn.sigmoid, spec.activation_fn or jnp.tanh
 
     def peep(product: jax.Array, row: int, state: jax.Array) -> jax.Array:
@@ -86,6 +92,7 @@ def lstm_step(
     spec: LSTMSpec, params: CellParams, carry: LSTMCarry, x: jax.Array
 ) -> tuple[LSTMCarry, jax.Array]:
     """One step of one LSTM cell: `(carry, x) -> (carry, h)`."""
+    params, carry, x = check_step(LSTMSpec, spec, params, carry, x)
     return _lstm_recur(spec, params, carry, _linear(x, params.w_ih, params.b_ih))
 
 
@@ -107,6 +114,13 @@ def gru_gates(spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array
         h: The previous state, `[..., H]`.
         from_x: `W_ih x + b_ih`, of shape `[..., 3H]`, in the order r, z, n.
     """
+    check_kind(spec, GRUSpec)
+    from_x = as_features("from_x", from_x, 3 * spec.hidden_size)
+    h = as_features("h", h, spec.hidden_size, from_x.shape[:-1])
+    return _gru_gates(spec, as_cell_params(spec, params), h, from_x)
+
+
+def _gru_gates(spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array) -> GRUGates:
     gate, activation = spec.gate_fn or jax.nn.sigmoid, spec.activation_fn or jnp.tanh
     x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
     if spec.reset_after:
@@ -127,13 +141,14 @@ def gru_step(
     spec: GRUSpec, params: CellParams, h: jax.Array, x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """One step of one GRU cell: `(h, x) -> (h, h)`."""
+    params, h, x = check_step(GRUSpec, spec, params, h, x)
     return _gru_recur(spec, params, h, _linear(x, params.w_ih, params.b_ih))
 
 
 def _gru_recur(
     spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    h = gru_gates(spec, params, h, from_x).h
+    h = _gru_gates(spec, params, h, from_x).h
     return h, h
 
 
@@ -141,6 +156,7 @@ def elman_step(
     spec: ElmanSpec, params: CellParams, h: jax.Array, x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """One step of one Elman cell: `(h, x) -> (h, h)`."""
+    params, h, x = check_step(ElmanSpec, spec, params, h, x)
     return _elman_recur(spec, params, h, _linear(x, params.w_ih, params.b_ih))
 
 

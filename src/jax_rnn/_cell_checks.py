@@ -1,0 +1,68 @@
+"""Checks of the arguments of `jax_rnn.cells`, which take one cell of any layer."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_rnn._checks import Shape, as_float_array
+from jax_rnn._params import CellParams, LSTMCarry, cell_shapes
+from jax_rnn._spec import LSTMSpec, Spec
+
+
+def check_kind(spec: Any, kind: type) -> None:
+    """Raises unless `spec` is of the cell type that the function computes."""
+    if not isinstance(spec, kind):
+        raise TypeError(f"`spec` must be of type {kind.__name__}, but got {type(spec).__name__}.")
+
+
+def as_features(name: str, value: Any, size: int | None, batch_shape: Shape | None = None) -> Any:
+    """Returns a float array `[*batch_shape, size]`. None allows any."""
+    array = as_float_array(name, value)
+    wrong_size = array.ndim == 0 or size not in (None, array.shape[-1])
+    if wrong_size or batch_shape not in (None, array.shape[:-1]):
+        axes = [*(["..."] if batch_shape is None else batch_shape), size or "features"]
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, but the spec and the other arguments need "
+            f"[{', '.join(map(str, axes))}]."
+        )
+    return jnp.asarray(array)
+
+
+def as_cell_params(spec: Spec, params: Any) -> CellParams:
+    """Returns one cell's parameters. Biases and peepholes apply if they are there."""
+    if not isinstance(params, CellParams):
+        raise TypeError(
+            f"`params` must be one cell's CellParams, such as `init(key, spec)[0]`, but got "
+            f"{type(params).__name__}."
+        )
+    rows = spec.num_gates * spec.hidden_size
+    required: dict[str, Any] = {**cell_shapes(spec)[0], "w_ih": (rows, None)}
+    optional: dict[str, Shape] = {"b_ih": (rows,), "b_hh": (rows,)}
+    if isinstance(spec, LSTMSpec):
+        optional["peephole"] = (3, spec.hidden_size)
+
+    def check(field: str, value: Any) -> Any:
+        shape = (required | optional).get(field)
+        if value is None and (shape is None or field in optional):
+            return None
+        if shape is None:
+            raise ValueError(f"`params.{field}` must be None, since the spec has no such weights.")
+        return as_features(f"params.{field}", value, shape[-1], shape[:-1])
+
+    return params._make(map(check, params._fields, params))
+
+
+def check_step(
+    kind: type, spec: Any, params: Any, carry: Any, x: Any
+) -> tuple[CellParams, Any, Any]:
+    """Returns the `params`, carry and `x` of a step function."""
+    check_kind(spec, kind)
+    params = as_cell_params(spec, params)
+    x = as_features("x", x, params.w_ih.shape[1])
+    batch_shape = x.shape[:-1]
+    if kind is not LSTMSpec:
+        return params, as_features("h", carry, spec.hidden_size, batch_shape), x
+    if not isinstance(carry, tuple | list) or len(carry) != 2:
+        raise TypeError(f"`carry` must be one cell's LSTMCarry(c, h), not {type(carry).__name__}.")
+    c = as_features("carry.c", carry[0], spec.hidden_size, batch_shape)
+    return params, LSTMCarry(c, as_features("carry.h", carry[1], spec.carry_size, batch_shape)), x
