@@ -318,8 +318,9 @@ def _tangent_transpose(cotangents: Any, *leaves: Any, tree: Any, static: _Static
     return fixed + [value if keep else None for value, keep in zip(flat, linear, strict=True)]
 
 
-def _drop_unused_residuals(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused_residuals(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Lets the first pass of `jax.checkpoint`, and forward mode, run the inference kernel."""
+    equation = rest[-1]  # Newer JAX passes more before it.
     if not any(used):
         return [False] * len(equation.invars), None
     static, results = equation.params["static"], len(equation.outvars)
