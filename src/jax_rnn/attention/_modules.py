@@ -55,7 +55,9 @@ def run_prepare(module: Any, values: Any, **padding: Any) -> Any:
     return prepare(spec, *_cast(module, "values", (params, values)), **padding)
 
 
-def run_attend(module: Any, memory: Any, query: Any, previous: Any, key: Any) -> tuple[Array, Array]:
+def run_attend(
+    module: Any, memory: Any, query: Any, previous: Any, key: Any
+) -> tuple[Array, Array]:
     """Calls `attend` for a mechanism, in its type."""
     spec, params = module.to_params()
     params, query = _cast(module, "query", (params, query))

@@ -74,8 +74,8 @@ def init(
         spec: A `Bahdanau`, a `Luong` or an `AttentionWrapper`.
         dtype: The parameters' type. They are drawn in at least float32, then cast.
         kernel_init: `(key, shape, dtype) -> array` for the kernels, and for `v` as one column.
-        score_bias_init: The first value of a monotonic mechanism's `score_bias`. Long memories train
-            better from a negative one, such as -4.
+        score_bias_init: The first value of a monotonic mechanism's `score_bias`. Long memories
+            train better from a negative one, such as -4.
 
     Returns:
         `AttentionParams`, or `AttentionWrapperParams` for a wrapper.

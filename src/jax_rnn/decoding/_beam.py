@@ -181,11 +181,13 @@ def _advance(search: _Search, step: Step, score_fn: ScoreFn, end: Array, beams: 
     )
     if fallen is not None:
         stays = jnp.zeros_like(empty).at[jnp.where(empty, rows, sources)].set(True, mode="drop")
-        leaving = beam._replace(scores=jnp.where(beam.finished & ~stays, scores[:, end], -jnp.inf))
-        fixed = jax.tree.map(lambda new, old: new is old, state, beam.state)
-        merged = _best_of(fallen, leaving, beams)
-        state = jax.tree.map(lambda f, a, b: a if f else b, fixed, fallen.state, merged.state)
-        fallen = merged._replace(state=state)
+        leaving = beam._replace(
+            scores=jnp.where(beam.finished & ~stays, scores[:, end], -jnp.inf),
+            state=jax.tree.map(
+                lambda new, old, kept: kept if new is old else old, state, beam.state, fallen.state
+            ),
+        )
+        fallen = _best_of(fallen, leaving, beams)
     trace = BeamTrace(
         ids=trace.ids.at[trace.num_steps].set(tokens),
         parents=trace.parents.at[trace.num_steps].set(parents),
@@ -219,12 +221,19 @@ def _score(score_fn: ScoreFn, candidates: Candidates, state: Any, beams: int) ->
 
 
 def _best_of(first: _Hypotheses, second: _Hypotheses, beams: int) -> _Hypotheses:
-    """The best K of each row's hypotheses in both sets. Ties go to the first."""
+    """The best K of each row's hypotheses in both sets. Ties go to the first.
+
+    A leaf that both sets share must be the same in all of a row's slots, and does not move.
+    """
     scores = jnp.concatenate(_split([first.scores, second.scores], beams), 1)  # [B, 2K]
     which, slots = jnp.divmod(lax.top_k(scores, beams)[1], beams)
     sources = _flat_rows(slots, beams)
-    taken = jax.tree.map(lambda leaf: leaf[sources], (first, second))
-    return select_rows(which.reshape(sources.shape) == 0, *taken)
+    from_first = which.reshape(sources.shape) == 0
+
+    def take(a: Array, b: Array) -> Array:
+        return a if a is b else select_rows(from_first, a[sources], b[sources])
+
+    return jax.tree.map(take, first, second)
 
 
 def _result(search: _Search, end: Array, beams: int) -> BeamResult:

@@ -5,13 +5,17 @@ from jax_rnn._optional import require
 
 require("flax", "flax")
 
+from jax_rnn.nnx._attention import AttentionWrapper, BahdanauAttention, LuongAttention
 from jax_rnn.nnx._recurrent import GRU, LSTM, Elman, ElmanCell, GRUCell, LSTMCell
 
 __all__ = [
     "GRU",
     "LSTM",
+    "AttentionWrapper",
+    "BahdanauAttention",
     "Elman",
     "ElmanCell",
     "GRUCell",
     "LSTMCell",
+    "LuongAttention",
 ]

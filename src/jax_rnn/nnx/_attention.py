@@ -1,0 +1,166 @@
+"""Attention mechanisms and the attention wrapper as NNX modules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_rnn import attention
+from jax_rnn._checks import as_float_dtype
+from jax_rnn._params import Initializer
+from jax_rnn._time import Cell
+from jax_rnn.attention import AttentionParams, AttentionWrapperState, Memory, _modules
+from jax_rnn.attention._params import GLOROT_UNIFORM, draw_attention_kernels
+from jax_rnn.attention._spec import Alignment, Mechanism
+
+
+def _params_key(rngs: nnx.Rngs) -> Array:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"`rngs` must be such as nnx.Rngs(0), but got {type(rngs).__name__}.")
+    return rngs.params()
+
+
+class _Mechanism(nnx.Module):
+    def __init__(
+        self,
+        spec: Mechanism,
+        *,
+        kernel_init: Initializer = GLOROT_UNIFORM,
+        score_bias_init: float = 0.0,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.spec, self.dtype = spec, dtype
+        self.param_dtype = as_float_dtype("param_dtype", param_dtype)
+        params = attention.init(
+            _params_key(rngs),
+            spec,
+            dtype=param_dtype,
+            kernel_init=kernel_init,
+            score_bias_init=score_bias_init,
+        )
+        for name, array in _modules.stored_fields(params).items():
+            setattr(self, name, nnx.Param(array))
+
+    def to_params(self) -> tuple[Mechanism, AttentionParams]:
+        """Returns `(spec, params)` for the functions of `jax_rnn.attention`."""
+        return self.spec, AttentionParams._make(_read(self, f) for f in AttentionParams._fields)
+
+    def prepare(self, values: ArrayLike, *, seq_lengths: Any = None, mask: Any = None) -> Memory:
+        """Returns the memory for `values`, as `jax_rnn.attention.prepare` does."""
+        return _modules.run_prepare(self, values, seq_lengths=seq_lengths, mask=mask)
+
+    def __call__(
+        self, memory: Memory, query: ArrayLike, previous: Any = None, *, key: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Returns `(alignments, context)`, as `jax_rnn.attention.attend` does."""
+        return _modules.run_attend(self, memory, query, previous, key)
+
+
+def _read(module: nnx.Module, name: str) -> Any:
+    return getattr(module, name)[...] if hasattr(module, name) else None
+
+
+class BahdanauAttention(_Mechanism):
+    """Additive attention, with the arguments of `jax_rnn.attention.Bahdanau`.
+
+    `options` are `kernel_init` and `score_bias_init`, as in `jax_rnn.attention.init`, and Flax's
+    `dtype` and `param_dtype`. The parameters have the names of `AttentionParams`.
+    """
+
+    def __init__(
+        self,
+        query_size: int,
+        memory_size: int,
+        num_units: int,
+        *,
+        normalize: bool = False,
+        alignment: Alignment = "softmax",
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        spec = attention.Bahdanau(
+            query_size, memory_size, num_units, normalize=normalize, alignment=alignment
+        )
+        super().__init__(spec, rngs=rngs, **options)
+
+
+class LuongAttention(_Mechanism):
+    """Multiplicative attention, with the arguments of `jax_rnn.attention.Luong`.
+
+    `options` are those of `BahdanauAttention`.
+    """
+
+    def __init__(
+        self,
+        query_size: int,
+        memory_size: int,
+        *,
+        scale: bool = False,
+        alignment: Alignment = "softmax",
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        spec = attention.Luong(query_size, memory_size, scale=scale, alignment=alignment)
+        super().__init__(spec, rngs=rngs, **options)
+
+
+class AttentionWrapper(nnx.Module):
+    """Makes a cell attend, as `jax_rnn.attention.wrap` does.
+
+    Args:
+        cell: A module or function `(cell_state, input) -> (cell_state, query)`. Its input has the
+            features of `x`, then those of the attention.
+        mechanisms: A `BahdanauAttention`, a `LuongAttention`, or a sequence of them.
+        kernel_init: Draws the attention layers.
+        dtype: The type of the attention. By default the mechanisms', if they have one.
+        param_dtype: The type of the attention layers' parameters.
+        rngs: Gives a `params` key.
+        **options: The keywords of `jax_rnn.attention.AttentionWrapper`.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        mechanisms: _Mechanism | Sequence[_Mechanism],
+        *,
+        kernel_init: Initializer = GLOROT_UNIFORM,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.spec = _modules.wrapper_spec(mechanisms, _Mechanism, **options)
+        self.cell, self.dtype = cell, dtype
+        self.mechanisms = nnx.data(mechanisms)
+        self.param_dtype = as_float_dtype("param_dtype", param_dtype)
+        kernels = draw_attention_kernels(_params_key(rngs), self.spec, param_dtype, kernel_init)
+        for index, kernel in enumerate(kernels):
+            if kernel is not None:
+                setattr(self, _modules.kernel_name(index), nnx.Param(kernel))
+
+    def to_params(self) -> tuple[attention.AttentionWrapper, attention.AttentionWrapperParams]:
+        """Returns `(spec, params)` for the functions of `jax_rnn.attention`, without the cell."""
+        count = len(_modules.as_list(self.mechanisms))
+        kernels = [_read(self, _modules.kernel_name(index)) for index in range(count)]
+        return self.spec, _modules.wrapper_params(self, kernels)
+
+    def prepare(self, values: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
+        """Returns the memory for `values`, as `jax_rnn.attention.prepare` does."""
+        return _modules.run_prepare(self, values, seq_lengths=seq_lengths, mask=mask)
+
+    def zero_state(self, memory: Any, cell_state: Any) -> AttentionWrapperState:
+        """Returns the state before the first step, as `jax_rnn.attention.zero_state` does."""
+        return attention.zero_state(self.spec, memory, cell_state)
+
+    def __call__(
+        self, state: AttentionWrapperState, x: Any, memory: Any, *, key: Array | None = None
+    ) -> tuple[AttentionWrapperState, Array]:
+        """Runs one step, and returns `(state, y)`. `key` draws the noise of monotonic attention."""
+        return _modules.run_wrapped(self, state, x, memory, key)
