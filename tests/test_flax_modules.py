@@ -298,7 +298,7 @@ def test_wrong_arguments_are_refused():
         jax_rnn.linen.GRU(2, flat=True).apply({"params": {"flat": np.zeros(5, "f4")}}, inputs)
     with pytest.raises(ValueError, match="stores 'flat'"):
         jax_rnn.linen.GRU(2, flat=True).to_params({"params": {"cells": {}}})
-    with pytest.raises(TypeError, match="must be a LSTMSpec, got GRUSpec"):
+    with pytest.raises(TypeError, match="must be of type LSTMSpec, got GRUSpec"):
         jax_rnn.linen.LSTM.from_params(GRUSpec(3, 2), params)
     with pytest.raises(TypeError, match=r"`num_layers`.*jax_rnn\.nnx\.GRU\."):
         jax_rnn.nnx.GRUCell(3, 2, num_layers=2, rngs=rngs)

@@ -45,7 +45,7 @@ def import_params(
     """Returns the constructor options of a module that equals `spec`, and `params` as a vector."""
     if not isinstance(spec, module_type._spec_type):
         raise TypeError(
-            f"{module_type.__name__}.from_params: `spec` must be a "
+            f"{module_type.__name__}.from_params: `spec` must be of type "
             f"{module_type._spec_type.__name__}, got {type(spec).__name__}. Use the module of that "
             "cell type."
         )
@@ -165,8 +165,10 @@ def _flip_real_steps(
     axis = 0 if time_major else outputs.ndim - 2
     if seq_lengths is None and mask is None:
         return jnp.flip(outputs, axis)
-    times = jax.lax.broadcasted_iota(jnp.int32, outputs.shape[:-1], axis)
-    real = jnp.ones(times.shape, bool) if mask is None else jnp.asarray(mask, bool)
+    real = jnp.ones_like(outputs[..., 0], bool)  # sharded as the outputs are
+    times = jnp.cumsum(real, axis) - 1
+    if mask is not None:
+        real &= jnp.asarray(mask, bool)
     if seq_lengths is not None:
         real &= times < jnp.expand_dims(jnp.asarray(seq_lengths), axis)
     real_first = jnp.argsort(~real, axis=axis, stable=True)
