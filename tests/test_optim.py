@@ -1,6 +1,8 @@
 """`optim.as_tree`: a transform on a flat vector must do what it does on the tree."""
 
 import functools
+import importlib
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -135,3 +137,11 @@ def test_wrong_arguments_are_refused():
     for layers in (None, {"rnn": 4}, {}):
         with pytest.raises(TypeError, match="`layers`"):
             as_tree(optax.sgd(0.1), layers)
+
+
+@pytest.mark.parametrize("module, extra", [("optim", "optax"), ("nnx", "flax"), ("linen", "flax")])
+def test_a_missing_package_names_its_extra(monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.delitem(sys.modules, f"jax_rnn.{module}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"jax_rnn\[{extra}\]"):
+        importlib.import_module(f"jax_rnn.{module}")

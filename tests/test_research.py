@@ -293,3 +293,17 @@ def test_wrong_arguments_of_the_other_functions_are_refused():
         research.variational_dropout(KEY, case.inputs[0, 0], 0.5)
     with pytest.raises(ValueError, match="`rate`"):
         research.drop_connect(KEY, case.spec, case.params, 50)
+
+
+def test_vmap_and_export_with_symbolic_sizes():
+    case = rnn_cases.draw(GRUSpec(3, 4), steps=["seq_lengths"])
+    norms = draw_norms(case.spec)
+
+    def one_row(inputs, carry, length):
+        options = {"layer_norm": norms, "seq_lengths": length, "return_carries": True}
+        return research.rnn(case.spec, case.params, inputs, carry, **options)
+
+    arguments = (case.inputs, case.carry, case.steps["seq_lengths"])
+    shapes = jax.export.symbolic_args_specs(arguments, ("b, t, _", "b, _", "b"))
+    exported = jax.export.export(jax.jit(jax.vmap(one_row)))(*shapes)
+    assert_close(exported.call(*arguments), research_reference.rnn(case, norms))
