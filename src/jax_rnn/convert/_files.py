@@ -244,6 +244,6 @@ def as_tree(source: Any, readers: Mapping[str, Callable[[Path], Any]], needed: s
     """What the file holds if `source` is a path, and `source` itself if it holds arrays."""
     if is_path(source):
         return read_file(source, {**ARRAY_READERS, **readers}, needed)
-    if not isinstance(source, Mapping) and jax.tree_util.all_leaves([source]):
+    if source is None or (not isinstance(source, Mapping) and jax.tree_util.all_leaves([source])):
         raise TypeError(f"`source` must be {needed}, but got {type(source).__name__}.")
     return source

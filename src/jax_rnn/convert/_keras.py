@@ -167,9 +167,8 @@ class _Walk:
         def read(index: int) -> list[Cell]:
             cell = read_cell(names[index], weights[index], cells[index], self.saved.version)
             flips = "go_backwards=True" if index == len(cells) - 1 else None
-            return [
-                cell.reversed(flips_time=flips) if backward else cell.with_options(reverse=False)
-            ]
+            cell = cell.with_options(reverse=False)
+            return [cell.reversed(flips_time=flips) if backward else cell]
 
         parts = [Found(names[i], functools.partial(read, i)) for i in range(len(cells))]
         if len(parts) == 1:
@@ -237,9 +236,9 @@ def _snake_case(class_name: str) -> str:
 
 
 def _tensors(node: Any) -> Iterator[tuple[str, int]]:
-    """The `[layer, call, output]` references in a configuration, as (layer, output)."""
+    """The `[layer, call, output]` references other than masks, as (layer, output)."""
     if isinstance(node, Mapping):
-        node = list(node.values())
+        node = [value for key, value in node.items() if key != "mask"]
     if isinstance(node, list | tuple):
         if [type(item) for item in node[:3]] == [str, int, int]:
             yield node[0], node[2]

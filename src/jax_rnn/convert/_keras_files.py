@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import re
 import shutil
@@ -242,4 +241,6 @@ def label(saved: Saved, path: str) -> str:
     names = [saved.labels.get("/".join(parts[: i + 1]), part) for i, part in enumerate(parts)]
     if saved.by_class:
         return join_name(*(name for name in names if name != "layers"))
-    return join_name(*(name for name, _ in itertools.groupby(names)))
+    # An older HDF5 file puts a layer's name before its variables' names, which start with it too.
+    repeated = names[:1] == names[1:2] and not path.startswith("layer_with_weights")
+    return join_name(*names[repeated:])

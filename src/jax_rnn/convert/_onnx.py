@@ -67,8 +67,8 @@ def from_onnx(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tup
     graphs = list(_load(source).walk())
     found = [*_find_nodes(graphs), *_find_torch_cells(graphs)]
     sought = (
-        "LSTM, GRU or RNN node (PyTorch's dynamo exporter unrolls nn.RNN: export it with "
-        "dynamo=False, or use from_torch)"
+        "LSTM, GRU or RNN node. An RNN that was exported as a Loop or unrolled has to be converted "
+        "from its own framework; PyTorch's nn.RNN keeps its node with dynamo=False"
     )
     return convert(found, prefix, spec_options, sought=sought)
 
@@ -205,10 +205,7 @@ def _read_node(name: str, graph: Graph, node: Any) -> list[Cell]:
         if "P" in arrays:
             peephole = reorder_gates(arrays["P"][side].reshape(3, -1), PEEPHOLE_ORDER)
             params = params._replace(peephole=peephole)
-        order = GATE_ORDERS[gates]
-        cells.append(
-            make_cell(name, gates, params, order, reverse=direction == "reverse", **options)
-        )
+        cells.append(make_cell(name, gates, params, GATE_ORDERS[gates], **options))
     cells = both_directions(*cells) if directions == 2 else cells
     return [dataclasses.replace(cells[0], warning=_own_arguments(name, graph, inputs)), *cells[1:]]
 
@@ -267,11 +264,7 @@ def _find_torch_cells(graphs: list[tuple[str, Graph]]) -> Iterator[Found]:
             match = re.fullmatch(r"(.*)weight_(ih|hh)", node.input[1])
             if match and {"alpha": 1, "beta": 1, "transA": 0, **attributes(node)} == _LINEAR:
                 # Equal biases are stored once, so a bias goes by its place and not by its name.
-                for stem, value, ndim in zip(
-                    ("weight", "bias"), node.input[1:], (2, 1), strict=False
-                ):
+                for stem, value in zip(("weight", "bias"), node.input[1:], strict=False):
                     key = f"{match[1]}{stem}_{match[2]}"
-                    state[key] = Deferred(
-                        functools.partial(_constant, graph, key, stem, value, ndim)
-                    )
+                    state[key] = Deferred(functools.partial(_constant, graph, key, stem, value))
     return find_in_state(state, {})

@@ -23,9 +23,8 @@ _DEFAULT_CONSTANTS: dict[str, tuple[float | None, ...]] = {
 
 
 def _parametric(name: str, *constants: float) -> Parametric:
-    return Parametric(
-        name, *(float(np.float32(value)) for value in constants)
-    )  # As ONNX stores it.
+    """Rounds the constants as ONNX stores them, so that equal functions compare equal."""
+    return Parametric(name, *np.array(constants, np.float32).tolist())
 
 
 _NAMED: dict[Parametric, Activation] = {
@@ -49,7 +48,7 @@ def read_activations(node_name: str, attributes: Mapping[str, Any]) -> list[Acti
         if name in _PLAIN:
             functions.append(_PLAIN[name])
             continue
-        constants = list(map(next, supplies, _DEFAULT_CONSTANTS[name]))
+        constants: list[Any] = list(map(next, supplies, _DEFAULT_CONSTANTS[name]))
         if None in constants:
             raise ValueError(f"{node_name!r} uses {name} without its activation_alpha and beta.")
         function = _parametric(name, *constants)

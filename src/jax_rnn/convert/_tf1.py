@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_rnn._params import CellParams, Params
@@ -129,7 +129,8 @@ def _read_elman(name: str, scope: Scope) -> list[Cell]:
 
 def _read_gru(name: str, scope: Scope) -> list[Cell]:
     cudnn = any(key in scope for key in _CUDNN_GRU[2:])
-    keys = _CUDNN_GRU if cudnn else _BLOCK_GRU if any(k in scope for k in _BLOCK_GRU) else _GRU
+    block = any(key in scope for key in _BLOCK_GRU)
+    keys: Sequence[str] = _CUDNN_GRU if cudnn else _BLOCK_GRU if block else _GRU
     scope.allow_only(*keys)
     gates = [*split_kernel(scope, keys[0], 2), scope.get(keys[1], 1)]
     b_hh = None

@@ -68,12 +68,10 @@ def from_torch(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tu
 def _load(path: Path) -> Any:
     torch = require("torch", "torch")
     # Plain data that training checkpoints hold beside the weights, and that runs no code.
-    arrays = [np.ndarray, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
-    harmless: list[Any] = [argparse.Namespace, np.dtype, *arrays]
+    makers: list[Any] = [value.__reduce__()[0] for value in (np.empty(0), np.float64())]
+    harmless = [argparse.Namespace, np.ndarray, np.dtype, *makers]
     harmless += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
-    harmless += [
-        (function, f"numpy.core.multiarray.{function.__name__}") for function in arrays[1:]
-    ]
+    harmless += [(maker, f"numpy.core.multiarray.{maker.__name__}") for maker in makers]  # NumPy 1.
     allowed = torch.serialization.get_safe_globals()
     with (
         _files.reading(path),
