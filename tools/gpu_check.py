@@ -125,7 +125,9 @@ class Check:
 
 def run_stages(check: Check, rehearse: bool) -> None:
     """Stops early only if there is nothing to check."""
-    devices = Step("Devices", ("-c", "import jax; print(jax.__version__, jax.devices())"))
+    # Asked for by name, since JAX falls back to the CPU when it sees no GPU.
+    platform = "cpu" if rehearse else "cuda"
+    devices = Step("Devices", ("-c", f"import jax; print(jax.devices('{platform}'))"))
     if not check.run(devices, deadline=BUILT_BY):
         check.say("\nThis needs JAX with CUDA, and a GPU. With neither, try --rehearse.")
         return

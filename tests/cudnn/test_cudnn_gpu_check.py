@@ -53,3 +53,12 @@ def test_failures_and_overruns_count_but_an_allowed_crash_does_not(load, tmp_pat
     check.run(tool.Step("slow", ("-c", "import time; time.sleep(600)")), deadline=0)
     assert check.failed == ["crash (exit -9)", "error (exit 3)", "slow (out of time)"]
     assert "an answer" in (tmp_path / "report").read_text()
+
+
+def test_without_a_gpu_it_fails_before_building(load, tmp_path, monkeypatch):
+    tool = load("tools/gpu_check.py")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--report", str(tmp_path / "report")])
+    assert tool.main() == 1
+    report = (tmp_path / "report").read_text()
+    assert "needs JAX with CUDA" in report and "Build" not in report
