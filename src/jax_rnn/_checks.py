@@ -101,13 +101,15 @@ def as_lengths(seq_lengths: Any, batch_shape: Shape, steps: int) -> Any:
             f"{batch_shape}. If time is the inputs' first axis, pass time_major=True."
         )
     if _is_readable(lengths) and not jax.export.is_symbolic_dim(steps):
-        values = np.asarray(lengths).astype(np.int64)
+        values = np.asarray(lengths)
         wrong = values[(values < 0) | (values > steps)]
         if wrong.size:
             raise ValueError(
                 f"`seq_lengths` must lie in 0..{steps}, the inputs' steps, but holds "
                 f"{wrong[:8].tolist()}. Clip the lengths, or pad the inputs."
             )
+    elif lengths.dtype in (np.uint32, np.uint64):  # Later casts would turn a huge one negative.
+        return jnp.minimum(lengths, np.iinfo(np.int32).max).astype(np.int32)
     return lengths
 
 

@@ -200,5 +200,7 @@ def _check_sequence_call(
 
 
 def _promote(*trees: Any) -> np.dtype:
+    # Without x64, NumPy's float64 counts as float32, as it does everywhere in JAX.
+    dtypes = {jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(trees)}
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*{leaf.dtype for leaf in jax.tree.leaves(trees)})
+        return jnp.result_type(*dtypes)

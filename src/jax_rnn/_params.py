@@ -10,7 +10,7 @@ from jax.nn import initializers
 
 from jax_rnn._checks import Shape, as_array, as_float_array, as_float_dtype, as_key
 from jax_rnn._sharding import zeros_for
-from jax_rnn._spec import LSTMSpec, Spec, check_spec
+from jax_rnn._spec import LSTMSpec, Spec, as_size, check_spec
 
 Initializer: TypeAlias = Callable[..., Any]
 
@@ -177,14 +177,7 @@ def zero_carry(
 
 def _as_batch_shape(batch_shape: Any) -> Shape:
     sizes = batch_shape if isinstance(batch_shape, tuple | list) else (batch_shape,)
-    for size in sizes:
-        if jax.export.is_symbolic_dim(size):
-            continue
-        if isinstance(size, bool) or not isinstance(size, int | np.integer):
-            raise TypeError(f"`batch_shape` must be an int or a tuple of ints, but got {size!r}.")
-        if size < 0:
-            raise ValueError(f"`batch_shape` must not be negative, but got {batch_shape}.")
-    return tuple(sizes)
+    return tuple(as_size("batch_shape", size, least=0) for size in sizes)
 
 
 def _check_cell_count(name: str, entries: Any, spec: Spec, source: str) -> None:

@@ -26,15 +26,15 @@ def _concrete_scalar(name: str, value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def as_size(name: str, value: Any) -> Any:
-    """Returns a positive int, or a symbolic size from `jax.export` as it is."""
+def as_size(name: str, value: Any, *, least: int = 1) -> Any:
+    """Returns an int from `least` up, or a symbolic size from `jax.export` as it is."""
     if jax.export.is_symbolic_dim(value):
         return value
     value = _concrete_scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"`{name}` must be an int, but got {value!r}.")
-    if value < 1:
-        raise ValueError(f"`{name}` must be at least 1, but got {value}.")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
     return value
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn._checks import Shape, as_array, as_flags, as_interval, as_lengths
-from jax_rnn._spec import as_flag
+from jax_rnn._spec import as_flag, as_size
 from jax_rnn._time import Cell, in_chunks, real_steps, restarts, scan_steps
 
 
@@ -46,8 +46,7 @@ def unroll(
     """
     if not callable(cell):
         raise TypeError(f"`cell` must be a function (carry, x) -> (carry, y), but got {cell!r}.")
-    if isinstance(batch_ndim, bool) or not isinstance(batch_ndim, int) or batch_ndim < 0:
-        raise ValueError(f"`batch_ndim` must be an int of at least 0, but got {batch_ndim!r}.")
+    batch_ndim = as_size("batch_ndim", batch_ndim, least=0)
     time_axis = 0 if as_flag("time_major", time_major) else batch_ndim
     reverse, checkpoint_every = as_flag("reverse", reverse), as_interval(checkpoint_every)
     inputs, carry = _as_arrays("inputs", inputs), _as_arrays("carry", carry)
@@ -120,8 +119,15 @@ def _like_carry(reset_carry: Any, carry: Any) -> Any:
     _check_structure("`reset_carry`", reset_carry, carry)
 
     def broadcast(path: Any, leaf: jax.Array, like: jax.Array) -> jax.Array:
+        if leaf.dtype != like.dtype:
+            if not _widens_or_rounds(leaf.dtype, like.dtype):
+                raise TypeError(
+                    f"`reset_carry{jax.tree_util.keystr(path)}` has type {leaf.dtype}, which the "
+                    f"carry's {like.dtype} cannot hold. Give both the same type."
+                )
+            leaf = leaf.astype(like.dtype)
         try:
-            return jnp.broadcast_to(leaf, like.shape).astype(like.dtype)
+            return jnp.broadcast_to(leaf, like.shape)
         except ValueError:
             raise ValueError(
                 f"`reset_carry{jax.tree_util.keystr(path)}` has shape {leaf.shape}, which does not "
@@ -129,6 +135,16 @@ def _like_carry(reset_carry: Any, carry: Any) -> Any:
             ) from None
 
     return jax.tree.map_with_path(broadcast, reset_carry, carry)
+
+
+def _widens_or_rounds(source: Any, target: Any) -> bool:
+    """Whether a cast stays within its kind of number, or goes up to a more general one."""
+    kinds = (jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating)
+    return any(
+        jnp.issubdtype(source, kind) and jnp.issubdtype(target, wider)
+        for index, kind in enumerate(kinds)
+        for wider in kinds[index:]
+    )
 
 
 def _as_next_carry(new: Any, old: Any) -> Any:

@@ -126,7 +126,7 @@ def test_half_parameters_are_the_float32_ones_rounded():
     [
         ({}, (5,), "float32"),
         ({"batch_shape": 4}, (4, 5), "float32"),
-        ({"batch_shape": np.int64(4)}, (4, 5), "float32"),
+        ({"batch_shape": np.array(4)}, (4, 5), "float32"),
         ({"batch_shape": (2, 0), "dtype": np.float16}, (2, 0, 5), "float16"),
         ({"like": np.ones((2, 4, 3), np.float32)}, (2, 4, 5), "float32"),
         ({"like": np.full((4, 3), np.nan, np.float16)}, (4, 5), "float32"),

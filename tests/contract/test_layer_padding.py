@@ -47,8 +47,9 @@ def test_padding_has_zero_outputs_and_gradients(implementation):
     assert got["d_inputs"] == [[3, 2, 0, 0], [2, 0, 0, 0]]
 
 
-def test_traced_lengths_are_clamped(implementation):
-    got = running_sums(implementation, np.ones((2, 4)), 0, seq_lengths=[-1, 9])
+@pytest.mark.parametrize("lengths", [[-1, 9], np.uint32([0, 2**32 - 1])], ids=["int", "unsigned"])
+def test_traced_lengths_are_clamped(implementation, lengths):
+    got = running_sums(implementation, np.ones((2, 4)), 0, seq_lengths=lengths)
     assert got["forward"] == [[0, 0, 0, 0], [1, 2, 3, 4]]
 
 
@@ -180,6 +181,13 @@ def test_nan_in_a_real_step_reaches_its_own_row_only(implementation, spec):
 
     cases.assert_close(other_rows((carry, outputs)), other_rows(want.values))
     cases.assert_gradients_close(other_rows(d_rows), other_rows(want.gradients[1:]))
+
+
+def test_nan_in_an_empty_rows_carry_reaches_no_gradient(implementation):
+    case = cases.draw(LSTMSpec(3, 5)).with_steps(seq_lengths=np.int32([5, 0, 3]))
+    want = cases.expected(case)
+    case.carry[0].c[1] = case.carry[0].h[1] = np.nan
+    cases.assert_gradients_close(cases.train(case, implementation).gradients, want.gradients)
 
 
 @cases.on("xla", "cpu")

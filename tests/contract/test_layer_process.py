@@ -89,8 +89,9 @@ def test_cudnn_without_a_gpu_is_refused():
 
 
 def test_the_environment_forces_the_instruction_set():
-    output = python("-c", f"{SUMS}sums()", JAX_RNN_CPU_ISA="baseline", JAX_RNN_CPU_THREADS="64")
-    assert re.search(r"\[1.0, 2.0, 3.0\]\ncpu.*baseline", output)
+    slowest = cpu.instruction_sets()[0]
+    output = python("-c", f"{SUMS}sums()", JAX_RNN_CPU_ISA=slowest, JAX_RNN_CPU_THREADS="64")
+    assert re.search(rf"\[1.0, 2.0, 3.0\]\ncpu.*{slowest}", output)
 
 
 @pytest.mark.parametrize("variable", ["JAX_RNN_CPU_ISA", "JAX_RNN_CPU_THREADS"])

@@ -76,6 +76,24 @@ def test_eager_call_with_plain_containers(implementation):
     cases.assert_close((carry, outputs), cases.expected(case).values)
 
 
+@pytest.mark.filterwarnings("error")
+def test_numpys_float64_counts_as_float32_without_x64(implementation):
+    case = cases.draw(LSTMSpec(3, 5), dtype="float64")
+    got = cases.layer(case, implementation)(case.params, case.inputs, case.carry)
+    assert dtypes(got) == {"float32"}
+    cases.assert_close(got, cases.expected(case).values)
+
+
+def test_jaxs_strict_modes_find_nothing(implementation):
+    spec = LSTMSpec(3, 5, 2, dropout=0.5, forget_bias=1.0, cell_clip=0.5)
+    steps = [s for s in cases.STEP_ARGUMENTS if cases.serves(implementation, spec, [s])]
+    case = cases.draw(spec, steps=steps, dtype="bfloat16")
+    options = {"dropout_key": jax.random.key(0), "checkpoint_every": 2}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        lowered = cases.train.lower(case, implementation, **options)
+    assert dtypes(lowered.out_info) == {"bfloat16"}
+
+
 def test_flat_parameters_have_a_flat_gradient(implementation):
     case = cases.draw(LSTMSpec(3, 5, 2), steps=["seq_lengths"])
 

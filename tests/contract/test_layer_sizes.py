@@ -5,6 +5,8 @@ changes strategy with few steps, many rows, long sequences and wide layers.
 """
 
 import concurrent.futures
+import pathlib
+import sys
 import threading
 
 import chex
@@ -89,8 +91,14 @@ def test_every_instruction_set_and_split_on_a_stack(implementation, kind, steps)
     assert_every_variant_matches_reference(case, cases.expected(case))
 
 
-def test_the_baseline_instruction_set_is_always_there():
-    assert "baseline" in cpu.instruction_sets()
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
+def test_every_instruction_set_of_this_machine_is_offered():
+    flags = pathlib.Path("/proc/cpuinfo").read_text().split()
+    needs = {"baseline": "sse2", "avx2": "avx2", "avx512": "avx512f", "neon": "asimd"}
+    assert set(cpu.instruction_sets()) >= {isa for isa, flag in needs.items() if flag in flags}
+    for isa in cpu.instruction_sets():
+        with cpu.forced(isa=isa):
+            assert cpu.instruction_set() == isa
 
 
 def test_repeating_a_call_gives_the_same_bits(implementation):

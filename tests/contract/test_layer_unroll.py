@@ -83,6 +83,17 @@ def test_a_reset_goes_to_reset_carry(reverse, outputs, final):
     assert lists(jax.jit(jax.grad(lambda r: run(r)[1].sum()))(np.float32([100]))) == [2]
 
 
+def test_reset_carry_may_be_a_key_or_a_scalar_but_is_never_truncated():
+    def final(carry, reset_carry):
+        options = {"resets": [0, 1], "reset_carry": reset_carry, "batch_ndim": np.int64(0)}
+        return jax_rnn.unroll(lambda carry, x: (carry, x), carry, np.ones(2), **options)[0]
+
+    key, number = final((jax.random.key(0), np.float16([1, 2])), (jax.random.key(1), 3))
+    assert key == jax.random.key(1) and lists(number) == [3, 3] and number.dtype == np.float16
+    with pytest.raises(TypeError, match=r"reset_carry.*float32.*int32"):
+        final(np.int32(0), 0.7)
+
+
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize("batch_shape", [(), (4,), (2, 3)], ids=str)
 def test_batch_axes_and_time_major(batch_shape, time_major):
