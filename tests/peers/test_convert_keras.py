@@ -149,14 +149,15 @@ def test_a_stack_through_dropout_and_nested_models(k, tmp_path):
 
 
 def test_a_masked_stack(k, tmp_path):
-    """Keras 3 records the mask as one more input of each layer."""
+    """A configuration records a given mask as one more input of each layer."""
     tokens, embedding = (
         np.int32([[2, 1, 0, 3], [1, 2, 0, 0]]),
         k.layers.Embedding(4, 3, mask_zero=True),
     )
     x = k.Input((None,), dtype="int32")
-    y = k.layers.LSTM(2, **SEQUENCES, dropout=0.5)(embedding(x))
-    model = trained(k.Model(x, k.layers.LSTM(2)(y)))
+    mask = embedding.compute_mask(x)
+    y = k.layers.LSTM(2, **SEQUENCES, dropout=0.5)(embedding(x), mask=mask)
+    model = trained(k.Model(x, k.layers.LSTM(2)(y, mask=mask)))
     for source in whole_sources(model, tmp_path):
         carry, _ = run(*from_keras(source), embedding.get_weights()[0][tokens], mask=tokens > 0)
         assert_close(carry[-1].h, model(tokens))
