@@ -72,7 +72,8 @@ def fit(
 def pronounce(trained: files.Trained, words: Sequence[str]) -> list[Phonemes]:
     """The likeliest pronunciation of each spelling."""
     model, params, symbols = trained
-    letters, found = data.encode_words(words, symbols), {}
+    letters = data.encode_words(words, symbols)
+    found: dict[int, list[int]] = {}
     width = int(letters.lengths.max())
     # A search runs until its last row ends, so words of one length go together.
     for rows in data.in_batches(np.argsort(letters.lengths), min(len(words), SEARCH_BATCH_SIZE)):

@@ -131,9 +131,10 @@ def small_state():
 
 
 def test_clone_replaces_only_the_named_fields():
-    state, new = small_state(), normal(2, 2)
+    state, new = small_state(), np.full((2, 2), 0.5)
     clone = state.clone(attention=new)
-    assert clone.attention is new and clone.cell_state is state.cell_state
+    assert (clone.attention.dtype, clone.attention.tolist()) == (np.float32, new.tolist())
+    assert clone.cell_state is state.cell_state
     assert jax.tree.structure(clone) == jax.tree.structure(state)
 
 

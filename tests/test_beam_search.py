@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from attention_cases import attending_cell, decoder, normal
 from decoding_cases import END, prefix_number, scripted_decoder, table_decoder, table_model
-from jax.extend.core import jaxprs_in_params
 from rnn_cases import assert_close
 
 from jax_rnn import attention, decoding
@@ -174,14 +173,30 @@ def test_alignments_follow_their_hypothesis_and_set_its_coverage_penalty():
     assert_close(result.scores, result.log_probs / ((5 + result.lengths) / 6) ** 2 + penalty)
 
 
+@pytest.mark.parametrize(
+    "decode", [decoding.greedy, functools.partial(decoding.beam_search, beam_size=2)]
+)
+def test_an_attending_search_under_shard_map(decode):
+    def run(values):
+        def stateless(state, tokens):
+            return state, values[0, tokens]
+
+        models = attending_model(values), (stateless, (), jnp.array([1, 2]))
+        return [decode(*model, end_token=END, max_steps=6).tokens for model in models]
+
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.sharding.PartitionSpec("rows")
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=rows, out_specs=rows)
+    assert_close(*jax.jit(lambda values: (mapped(values), run(values)))(normal(2, 7, 11)))
+
+
 def moved_in_the_loop(function, *arguments):
-    """The shapes that are gathered, selected or broadcast at each step."""
+    """The shapes that are gathered or selected at each step."""
 
     def shapes(jaxpr, inside):
         for equation in jaxpr.eqns:
             if inside and equation.primitive.name in ("gather", "select_n"):
                 yield equation.outvars[0].aval.shape
-            for inner in jaxprs_in_params(equation.params):
+            for inner in (value for value in equation.params.values() if hasattr(value, "eqns")):
                 yield from shapes(inner, inside or equation.primitive.name == "while")
 
     return set(shapes(jax.make_jaxpr(function)(*arguments).jaxpr, False))

@@ -1,9 +1,15 @@
 """The ways of turning scores into alignments."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+
+from jax_rnn._checks import as_array
+from jax_rnn._spec import as_flag
 
 
 def hardmax(logits: ArrayLike, axis: int = -1) -> Array:
@@ -11,7 +17,7 @@ def hardmax(logits: ArrayLike, axis: int = -1) -> Array:
 
     The result has the shape and type of `logits`, and passes no gradient.
     """
-    logits = jnp.asarray(logits)
+    logits = _as_reals("logits", logits, axis)
     if logits.shape[axis] == 0:
         return logits
     return jax.nn.one_hot(logits.argmax(axis), logits.shape[axis], dtype=logits.dtype, axis=axis)
@@ -28,7 +34,8 @@ def safe_cumprod(
         exclusive: Leave out each position's own factor, so that the products start at 1.
         reverse: Run from the last position to the first.
     """
-    x = jnp.asarray(x)
+    x = _as_reals("x", x, axis)
+    exclusive, reverse = as_flag("exclusive", exclusive), as_flag("reverse", reverse)
     dtype = jnp.result_type(x, float)
     factors = jnp.moveaxis(jnp.clip(x, jnp.finfo(dtype).tiny, 1), axis, -1)
     if reverse:
@@ -53,8 +60,8 @@ def monotonic_alignments(p_choose: ArrayLike, previous: ArrayLike) -> Array:
     Returns:
         Alignments of that shape. They sum to less than 1 if the reader may pass the end.
     """
-    p_choose, previous = jnp.asarray(p_choose), jnp.asarray(previous)
-    if p_choose.shape != previous.shape or p_choose.ndim == 0:
+    p_choose, previous = _as_reals("p_choose", p_choose), _as_reals("previous", previous)
+    if p_choose.shape != previous.shape:
         raise ValueError(
             f"`p_choose` has shape {p_choose.shape} and `previous` has shape {previous.shape}, "
             "but both must be the same [..., positions]."
@@ -71,6 +78,18 @@ def masked_softmax(scores: Array, mask: Array) -> Array:
     # The filler is finite because a row of -inf would give NaN gradients.
     scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
     return jnp.where(mask, jax.nn.softmax(scores), 0)
+
+
+def _as_reals(name: str, value: Any, axis: Any = -1) -> Array:
+    """Returns an array of real numbers that has the given axis."""
+    array = as_array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"`{name}` must hold real numbers, but has type {array.dtype}.")
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"`axis` must be an int, but got {axis!r}.")
+    if not -array.ndim <= axis < array.ndim:
+        raise ValueError(f"`{name}` has shape {array.shape}, which has no `axis` {axis}.")
+    return jnp.asarray(array)
 
 
 def _shift_right(factors: Array) -> Array:

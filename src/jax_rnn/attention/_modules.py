@@ -13,7 +13,7 @@ from jax_rnn.attention._memory import prepare
 from jax_rnn.attention._params import AttentionParams, AttentionWrapperParams
 from jax_rnn.attention._spec import AttentionWrapper, pack
 from jax_rnn.attention._state import AttentionWrapperState
-from jax_rnn.attention._wrap import wrap
+from jax_rnn.attention._wrap import check_cell, wrap
 
 
 def stored_fields(params: AttentionParams) -> dict[str, Array]:
@@ -31,8 +31,9 @@ def as_list(mechanisms: Any) -> list[Any]:
     return list(mechanisms) if isinstance(mechanisms, Sequence) else [mechanisms]
 
 
-def wrapper_spec(mechanisms: Any, module_type: type, **options: Any) -> AttentionWrapper:
-    """The spec of a wrapper around modules of `module_type`."""
+def wrapper_spec(cell: Any, mechanisms: Any, module_type: type, **options: Any) -> AttentionWrapper:
+    """The spec of a wrapper around a cell and modules of `module_type`."""
+    check_cell(cell)
     for module in as_list(mechanisms):
         if not isinstance(module, module_type):
             raise TypeError(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -50,6 +51,8 @@ class AttentionWrapperState(NamedTuple):
                     f"clone: there is no field `{name}`. The fields are {', '.join(self._fields)}."
                 )
             _check_replacement(name, value, getattr(self, name))
+        # JAX takes NumPy's float64 for float32, so such a leaf has yet to be given that type.
+        fields = jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, fields)
         return self._replace(**fields)
 
 
@@ -104,7 +107,7 @@ def zero_state(
         dtype = jnp.result_type(*[each.keys for each in memories])
     dtype = as_float_dtype("dtype", dtype)
     # One column that is laid out over devices as the rows are.
-    column = zeros_for(memories[0].mask, per_memory[0], dtype).reshape(rows, 1)
+    column = zeros_for(memories[0].keys.sum(1), per_memory[0], dtype).reshape(rows, 1)
     blanks = [zeros_for(column, each.mask.shape[1], dtype) for each in memories]
     alignments = [
         at_first_position(blank) if isinstance(mechanism.alignment, Monotonic) else blank

@@ -42,8 +42,7 @@ def wrap(
         `[rows, features]` and `y` is `[rows, spec.output_size]`. The state keeps its types.
     """
     check_wrapper(spec)
-    if not callable(cell):
-        raise TypeError(f"`cell` must be a function (state, x) -> (state, y), but got {cell!r}.")
+    check_cell(cell)
     mechanisms, memories = mechanisms_of(spec), memories_of(spec, memory)
     weights, kernels = check_wrapper_params(spec, params)
     key = None if key is None else as_key("key", key)
@@ -67,6 +66,12 @@ def wrap(
         return state, attention if spec.output_attention else query
 
     return attending_cell
+
+
+def check_cell(cell: Any) -> None:
+    """Raises unless `cell` can be called."""
+    if not callable(cell):
+        raise TypeError(f"`cell` must be a function (state, x) -> (state, y), but got {cell!r}.")
 
 
 def _check_state(spec: AttentionWrapper, state: Any, memories: list[Memory]) -> None:

@@ -112,7 +112,8 @@ def beam_search(
     score_fn = _as_score_fn(score_fn, length_penalty)
     batch = start.shape[0]
     state, start = jax.tree.map(lambda a: _tile(a, beams), (as_state(state, batch), start))
-    end, dtype = as_end_token(end_token, step, state, start)
+    end, logits_type = as_end_token(end_token, step, state, start)
+    dtype = jnp.promote_types(logits_type.dtype, jnp.float32)
 
     slots = jnp.tile(jnp.arange(beams, dtype=jnp.int32), batch)
     # All slots start alike, so all but one start empty; otherwise they would stay alike.
@@ -134,7 +135,7 @@ def beam_search(
     search = lax.while_loop(
         unfinished,
         lambda search: _advance(search, step, score_fn, end, beams),
-        vary_like(search, search),
+        vary_like(search, search, logits_type),
     )
     return _result(search, end, beams)
 

@@ -89,7 +89,7 @@ def call_step(step: Any, state: Any, x: Any) -> tuple[Any, Any]:
 
 
 def as_end_token(end_token: Any, step: Step, state: Any, tokens: Array) -> tuple[Array, Any]:
-    """Traces one step to check its logits. Returns the end token, and the type to sum them in."""
+    """Traces one step to check its logits. Returns the end token, and the logits' type."""
     end_token = as_integers("end_token", end_token)
     logits = jax.eval_shape(lambda *args: call_step(step, *args)[1], state, tokens)
     rows = tokens.shape[0]
@@ -105,4 +105,4 @@ def as_end_token(end_token: Any, step: Step, state: Any, tokens: Array) -> tuple
             f"`end_token` is {int(end_token)}, outside the vocabulary: `step` gives logits for the "
             f"tokens 0..{shape[1] - 1}."
         )
-    return jnp.asarray(end_token, jnp.int32), jnp.promote_types(logits.dtype, jnp.float32)
+    return jnp.asarray(end_token, jnp.int32), logits

@@ -13,7 +13,7 @@ from jax_rnn._spec import as_flag
 from jax_rnn._time import Cell
 from jax_rnn._unroll import unroll
 from jax_rnn.decoding._checks import as_setting, as_state, call_step
-from jax_rnn.decoding._rows import select_rows
+from jax_rnn.decoding._rows import log_probabilities, select_rows
 
 
 class ForcedResult(NamedTuple):
@@ -111,6 +111,8 @@ def scheduled_sample(
     """
     inputs, rows, steps = _as_inputs(inputs)
     chance = as_setting("probability", probability, "in [0, 1]", lambda p: 0 <= p <= 1)
+    if sample_fn is not None and not callable(sample_fn):
+        raise TypeError(f"`sample_fn` must be a function (key, output), but got {sample_fn!r}.")
     coin_key, sample_key = jax.random.split(as_key("key", key))
     times = jnp.broadcast_to(jnp.arange(steps), (rows, steps))
     coins = (jax.random.uniform(coin_key, (rows, steps)) < chance) & (times > 0)
@@ -121,7 +123,7 @@ def scheduled_sample(
         state, y = call_step(step, state, x)
         # A finished row is shown time 0, so the others tell which step this is.
         step_key = jax.random.fold_in(sample_key, time.max(initial=0))
-        own = _as_input((sample_fn or jax.random.categorical)(step_key, y), given)
+        own = _as_input((sample_fn or _draw_tokens)(step_key, y), given)
         return (state, own), (y, x, coin)
 
     nothing = jax.tree.map(lambda a: jnp.zeros_like(a, shape=(rows, *a.shape[2:])), inputs)
@@ -133,6 +135,15 @@ def scheduled_sample(
         impute_finished=impute_finished,
     )
     return ScheduledResult(outputs, lengths, state, fed, sampled)
+
+
+def _draw_tokens(key: Array, logits: Any) -> Array:
+    if getattr(logits, "ndim", 0) < 2 or not jnp.issubdtype(logits.dtype, jnp.floating):
+        raise ValueError(
+            f"`step` must output float logits, [batch, vocabulary], but gave {logits}. For other "
+            "outputs, pass a `sample_fn`."
+        )
+    return jax.random.categorical(key, log_probabilities(logits))
 
 
 def _as_inputs(inputs: Any) -> tuple[Any, int, int]:

@@ -123,7 +123,7 @@ def _generate(
 ) -> DecodeResult:
     start = jnp.asarray(as_integers("start_tokens", start_tokens, "batch"), jnp.int32)
     state, max_steps = as_state(state, start.shape[0]), as_size("max_steps", max_steps)
-    end, dtype = as_end_token(end_token, step, state, start)
+    end, logits_type = as_end_token(end_token, step, state, start)
 
     def unfinished(loop: tuple[Array, Array, DecodeResult]) -> Array:
         time, _, result = loop
@@ -146,9 +146,9 @@ def _generate(
     empty = DecodeResult(
         tokens=zeros_for(start[:, None], max_steps, jnp.int32) + end,
         lengths=jnp.zeros_like(start),
-        log_probs=jnp.zeros_like(start, dtype),
+        log_probs=jnp.zeros_like(start, jnp.result_type(logits_type.dtype, jnp.float32)),
         finished=jnp.zeros_like(start, bool),
         state=state,
     )
     loop = (jnp.int32(0), start, empty)
-    return lax.while_loop(unfinished, extend, vary_like(loop, loop))[2]
+    return lax.while_loop(unfinished, extend, vary_like(loop, loop, logits_type))[2]

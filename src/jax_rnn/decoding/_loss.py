@@ -54,7 +54,7 @@ def sequence_loss(
             f"`logits` has shape {scores.shape} and `weights` {getattr(weight, 'shape', None)}, "
             f"but `targets` of shape {tokens.shape} needs one row of logits and one weight each."
         )
-    if divide_by not in ("weights", "count"):
+    if not isinstance(divide_by, str) or divide_by not in ("weights", "count"):
         raise ValueError(f'`divide_by` must be "weights" or "count", but got {divide_by!r}.')
     smoothing = as_setting("label_smoothing", label_smoothing, "in [0, 1]", lambda s: 0 <= s <= 1)
     batch, steps, vocabulary = scores.shape

@@ -58,6 +58,8 @@ def penalized_score(
     alpha = as_setting("length_penalty", length_penalty, "finite", lambda _: True)
     beta = as_setting("coverage_penalty", coverage_penalty, "finite", lambda _: True)
     delayed = as_flag("delayed", delayed)
+    if coverage_fn is not None and not callable(coverage_fn):
+        raise TypeError(f"`coverage_fn` must be a function of the state, but got {coverage_fn!r}.")
 
     def score(candidates: Candidates, state: Any) -> Array:
         log_probs, lengths, finished, already_finished = candidates

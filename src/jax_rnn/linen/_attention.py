@@ -131,6 +131,7 @@ class AttentionWrapper(nn.Module):
     def spec(self) -> attention.AttentionWrapper:
         """The spec for the functions of `jax_rnn.attention`."""
         return _modules.wrapper_spec(
+            self.cell,
             self.mechanisms,
             _Mechanism,
             attention_layer_size=self.attention_layer_size,

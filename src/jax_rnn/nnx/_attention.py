@@ -136,7 +136,7 @@ class AttentionWrapper(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        self.spec = _modules.wrapper_spec(mechanisms, _Mechanism, **options)
+        self.spec = _modules.wrapper_spec(cell, mechanisms, _Mechanism, **options)
         self.cell, self.dtype = cell, dtype
         self.mechanisms = nnx.data(mechanisms)
         self.param_dtype = as_float_dtype("param_dtype", param_dtype)
