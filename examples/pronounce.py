@@ -1,7 +1,7 @@
 """Learns to pronounce English words from their spelling, on the CMU dictionary.
 
     python examples/pronounce.py                   # trains, tests and saves a model
-    python examples/pronounce.py quokka Zoë        # pronounces words with the saved model
+    python examples/pronounce.py quokka café       # pronounces words with the saved model
 
 Training takes about five minutes on two cores.
 """
@@ -130,7 +130,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("words", nargs="*", help="to pronounce; trains only if there is no model")
     parser.add_argument("--model", type=Path, metavar="FILE.npz", help="(out/pronounce.npz)")
-    parser.add_argument("--quick", action="store_true", help="a small, poor model in seconds")
+    parser.add_argument("--quick", action="store_true", help="a small, poor model, as a check")
     parser.add_argument("--epochs", type=int, help=f"passes over the words ({FULL['epochs']})")
     parser.add_argument("--units", type=int, help=f"in each encoder direction ({FULL['units']})")
     parser.add_argument("--max-words", type=int, help="use only this many words of the dictionary")

@@ -95,11 +95,10 @@ def draw_alignments(
     panels = figure.subplots(1, len(words), width_ratios=widths, squeeze=False)[0]
     for panel, word, phonemes, weights in zip(panels, words, rows, alignments, strict=True):
         shown = weights[: max(len(phonemes), 1), : len(word)]
-        image = panel.imshow(shown, cmap="Blues", vmin=0, vmax=1)
+        image = panel.imshow(shown, cmap="Blues", vmin=0, vmax=1, aspect="auto")
         panel.set_xticks(range(len(word)), list(word))
         panel.set_yticks(range(len(phonemes)), phonemes)
         panel.xaxis.tick_top()
-        panel.set_anchor("N")
     figure.colorbar(image, ax=panels, label="attention", shrink=0.7)
     figure.suptitle("The letters that the decoder attends to for each phoneme of held-out words")
     with _replacing(path) as file:
