@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "layer.h"
+#include "part_gradients.h"
 #include "plan.h"
 #include "scratch.h"
 
@@ -14,7 +15,10 @@ namespace {
 // Some columns of a weight matrix, as the right-hand side of a product.
 struct WeightColumns {
   Span span;
-  float* packed;  // Null if they are read where they lie.
+  // The rows before this are read where they lie. That reads whole vectors, so it must stop short
+  // of the matrix's end.
+  int64_t first_packed;
+  float* packed;
 };
 
 // What one slice works on: its hidden units, and its share of the input's features.
@@ -57,8 +61,9 @@ class BackwardStream {
     const int64_t sums = plan.gates * layer.hidden;
     auto columns = [&](int64_t width, int slice) {
       const Span span = plan.Slice(width, slice);
-      const bool in_place = plan.few_steps && span.count == span.padded;
-      return WeightColumns{span, in_place ? nullptr : scratch.Take(sums, span.padded)};
+      const int64_t last_rows = CeilDivide(span.padded - span.count, std::max<int64_t>(1, width));
+      const int64_t packed_rows = plan.few_steps ? std::min(sums, last_rows) : sums;
+      return WeightColumns{span, sums - packed_rows, scratch.Take(packed_rows, span.padded)};
     };
     float* const d_sums = scratch.Take(plan.block_rows, SpreadStride(sums));
     float* const d_recurrent_sums =
@@ -96,7 +101,10 @@ class BackwardStream {
         team.Phase([&](int slice) {
           const SliceSpace& s = spaces_[slice];
           PassBack(s, cohort, block.begin, later_offset);
-          if (d_parameters_.w_ih) AddParameterGradients(s, cohort, block, written);
+          AddParameterGradients(s, cohort, block, written);
+          HandOut(s, cohort, block, s.d_sums, buffers_.d_sums[stream_.direction]);
+          HandOut(s, cohort, block, s.d_recurrent_sums,
+                  buffers_.d_recurrent_sums[stream_.direction]);
           if (s.features().count > 0) WriteInputGradients(s, cohort, block);
         });
         written = true;
@@ -137,9 +145,10 @@ class BackwardStream {
   }
 
   void Pack(const WeightColumns& columns, const float* matrix, int64_t width) const {
-    if (!columns.packed || columns.span.count == 0) return;
-    for (int64_t row = 0; row < sums_; ++row) {
-      plan_.kernels.pack_row(matrix + row * width + columns.span.first, row, sums_,
+    if (columns.span.count == 0) return;
+    const int64_t first = columns.first_packed;
+    for (int64_t row = first; row < sums_; ++row) {
+      plan_.kernels.pack_row(matrix + row * width + columns.span.first, row - first, sums_ - first,
                              columns.span.count, columns.packed);
     }
   }
@@ -199,29 +208,35 @@ class BackwardStream {
       row[r] = {d_output + units.first, saved + units.first, PreviousH(cohort, r, k) + units.first};
     }
     const int64_t first_sum = offset * sums_stride_ + units.first;
+    const Ahead ahead = {-cohort.position_step() * layer_.directions * layer_.hidden,
+                         -cohort.time_step() * saved_width};
     plan_.kernels.backward_step({layer_.cell, rows, units.count, units.padded, layer_.hidden, row,
                                  s.d_h, s.d_c, s.d_sums + first_sum, s.d_recurrent_sums + first_sum,
                                  sums_stride_, Offset(stream_.parameters.peephole, units.first),
-                                 Offset(d_parameters_.peephole, units.first), layer_.cell_clip});
+                                 Offset(d_parameters_.peephole, units.first), layer_.cell_clip,
+                                 ahead});
   }
 
-  // d_sums times some columns of `matrix`, into rows of whole vectors.
-  Product SumsTimes(const float* d_sums, int64_t rows, const WeightColumns& columns,
-                    const float* matrix, int64_t width, float* result) const {
-    const int64_t padded = columns.span.padded;
-    const float* b = columns.packed ? columns.packed : matrix + columns.span.first;
-    return {rows,    padded, sums_,  d_sums, sums_stride_, 1, b, columns.packed ? 0 : width,
-            nullptr, padded, result, padded};
+  // result = start + d_sums times some columns of `matrix`, in rows of whole vectors.
+  void MultiplySums(const float* d_sums, int64_t rows, const WeightColumns& columns,
+                    const float* matrix, int64_t width, const float* start, float* result,
+                    bool descending = false) const {
+    const int64_t padded = columns.span.padded, first = columns.first_packed;
+    auto multiply = [&](int64_t from, int64_t to, const float* b, int64_t b_stride) {
+      if (from == to) return;
+      plan_.kernels.multiply({rows, padded, to - from, d_sums + from, sums_stride_, 1, b, b_stride,
+                              start, padded, result, padded, descending});
+      start = result;
+    };
+    multiply(0, first, matrix + columns.span.first, width);
+    multiply(first, sums_, columns.packed, 0);
   }
 
   // Takes the cotangents of step k's sums to the state before it.
   void PassBack(const SliceSpace& s, const Cohort& cohort, int64_t k, int64_t offset) const {
     const int rows = cohort.Active(k);
-    Product product = SumsTimes(s.d_recurrent_sums + offset * sums_stride_, rows, s.w_hh,
-                                stream_.parameters.w_hh, layer_.hidden, s.d_h);
-    if (layer_.cell == Cell::kGru) product.start = s.d_h;
-    product.descending = k % 2 == 1;
-    plan_.kernels.multiply(product);
+    MultiplySums(s.d_recurrent_sums + offset * sums_stride_, rows, s.w_hh, stream_.parameters.w_hh,
+                 layer_.hidden, layer_.cell == Cell::kGru ? s.d_h : nullptr, s.d_h, k % 2 == 1);
     for (int r = 0; layer_.restarts && r < rows; ++r) {
       if (!cohort.Restarts(r, k)) continue;
       std::fill_n(s.d_h + r * s.units().padded, s.units().padded, 0.0f);
@@ -235,19 +250,23 @@ class BackwardStream {
   void AddGradient(const SliceSpace& s, const Cohort& cohort, const Block& block, bool written,
                    const float* d_sums, int64_t width, float* d_matrix, float* d_bias,
                    Factor factor) const {
-    ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
-      plan_.kernels.pack_row(factor(r, k), index, block.rows, width, s.factors);
-    });
+    if (d_matrix) {
+      ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
+        plan_.kernels.pack_row(factor(r, k), index, block.rows, width, s.factors);
+      });
+    }
     // With all the units, the gates' rows follow one another.
     const int64_t runs = plan_.slices == 1 ? 1 : plan_.gates;
     const int64_t rows = plan_.slices == 1 ? sums_ : s.units().count;
     for (int64_t run = 0; run < runs; ++run) {
       const int64_t row = run * layer_.hidden + s.units().first;
-      float* const result = d_matrix + row * width;
-      plan_.kernels.multiply({rows, width, block.rows, d_sums + row, 1, sums_stride_, s.factors, 0,
-                              written ? result : nullptr, width, result, width});
-      if (d_bias)
+      if (float* const result = Offset(d_matrix, row * width)) {
+        plan_.kernels.multiply({rows, width, block.rows, d_sums + row, 1, sums_stride_, s.factors,
+                                0, written ? result : nullptr, width, result, width});
+      }
+      if (d_bias) {
         plan_.kernels.add_rows(d_sums + row, block.rows, sums_stride_, rows, d_bias + row);
+      }
     }
   }
 
@@ -261,10 +280,21 @@ class BackwardStream {
                 });
   }
 
+  void HandOut(const SliceSpace& s, const Cohort& cohort, const Block& block, const float* d_sums,
+               float* result) const {
+    if (!result) return;
+    ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
+      float* const to = result + cohort.Position(r, cohort.Time(r, k)) * sums_;
+      for (int64_t first = s.units().first; first < sums_; first += layer_.hidden) {
+        std::copy_n(d_sums + index * sums_stride_ + first, s.units().count, to + first);
+      }
+    });
+  }
+
   void WriteInputGradients(const SliceSpace& s, const Cohort& cohort, const Block& block) const {
     const Span& features = s.features();
-    plan_.kernels.multiply(
-        SumsTimes(s.d_sums, block.rows, s.w_ih, stream_.parameters.w_ih, layer_.input, s.d_inputs));
+    MultiplySums(s.d_sums, block.rows, s.w_ih, stream_.parameters.w_ih, layer_.input, nullptr,
+                 s.d_inputs);
     ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
       float* const to = d_inputs_ + cohort.Position(r, cohort.Time(r, k)) * layer_.input;
       std::copy_n(s.d_inputs + index * features.padded, features.count, to + features.first);
@@ -280,67 +310,6 @@ class BackwardStream {
   float* const d_inputs_;
   const float* const zeros_;
   const int64_t sums_, sums_stride_;
-};
-
-// Where streams put their parameters' gradients. A group's first part writes the result itself.
-// The other parts are added to it at the end, in a fixed order.
-class PartGradients {
- public:
-  PartGradients(const Plan& plan, const BackwardBuffers& buffers)
-      : plan_(plan), results_(buffers.d_parameters) {}
-
-  void LayOut(Scratch& scratch) {
-    for (int direction = 0; direction < plan_.layer.directions; ++direction) {
-      ForEachArray([&](Array array, int64_t size) {
-        if (!(results_[direction].*array)) return;
-        extra_[direction].*array = scratch.Take(plan_.layer.groups * (plan_.parts - 1), size);
-      });
-    }
-  }
-
-  Parameters<float> Of(int64_t group, int direction, int64_t part) const {
-    if (part == 0) return SetOf(results_[direction], plan_.layer, group);
-    return SetOf(extra_[direction], plan_.layer, group * (plan_.parts - 1) + part - 1);
-  }
-
-  void AddUp(const Threads& threads) const {
-    const Layer& layer = plan_.layer;
-    if (plan_.parts == 1 || !results_[0].w_ih) return;
-    // Enough floats to be worth waking a thread for.
-    constexpr int64_t kShare = 1 << 17;
-    const int64_t floats = plan_.gates * layer.hidden * (layer.input + layer.hidden);
-    const int64_t shares =
-        std::min<int64_t>(plan_.workers, CeilDivide(floats * plan_.parts, kShare));
-    RunTasks(threads, shares, shares, [&](int64_t share, int) {
-      for (int64_t index = 0; index < layer.groups * layer.directions; ++index) {
-        const int64_t group = index / layer.directions, direction = index % layer.directions;
-        const Parameters<float> result = Of(group, direction, 0), rest = Of(group, direction, 1);
-        ForEachArray([&](Array array, int64_t size) {
-          if (!(result.*array)) return;
-          const int64_t first = size * share / shares, count = size * (share + 1) / shares - first;
-          plan_.kernels.add_rows(rest.*array + first, plan_.parts - 1, size, count,
-                                 result.*array + first);
-        });
-      }
-    });
-  }
-
- private:
-  using Array = float* Parameters<float>::*;
-
-  template <class Visit>
-  void ForEachArray(Visit visit) const {
-    const int64_t hidden = plan_.layer.hidden, rows = plan_.gates * hidden;
-    visit(&Parameters<float>::w_ih, rows * plan_.layer.input);
-    visit(&Parameters<float>::w_hh, rows * hidden);
-    visit(&Parameters<float>::b_ih, rows);
-    visit(&Parameters<float>::b_hh, rows);
-    visit(&Parameters<float>::peephole, 3 * hidden);
-  }
-
-  const Plan& plan_;
-  const Parameters<float>* results_;
-  Parameters<float> extra_[2];
 };
 
 }  // namespace

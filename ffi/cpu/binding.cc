@@ -3,11 +3,11 @@
 // Buffers come in the order below. Bit i of the attribute `arguments` or `results` says whether the
 // i-th is there. Shapes are those of layer.h.
 //
-//   arguments          inputs, mask, restarts; for each direction w_ih, w_hh, b_ih, b_hh, peephole,
-//   c, h
-//     backward adds    outputs, d_outputs, saved; for each direction d_c, d_h
-//   forward results    outputs, saved; for each direction c, h
-//   backward results   for each direction d_inputs, the five parameters' gradients, d_c, d_h
+//   Arguments: inputs, mask, restarts; each direction's w_ih, w_hh, b_ih, b_hh, peephole, c, h.
+//   Backward's further arguments: outputs, d_outputs, saved; each direction's d_c, d_h.
+//   Forward's results: outputs, saved; each direction's c, h.
+//   Backward's results: each direction's d_inputs, the five parameters' gradients, d_c, d_h,
+//     d_sums, d_recurrent_sums.
 
 #include <algorithm>
 #include <atomic>
@@ -124,12 +124,12 @@ using Results = Buffers<ffi::RemainingRets>;
 
 template <class Float, class List>
 Parameters<Float> NextParameters(Buffers<List>& buffers, const Layer& l, int64_t sets,
-                                 Need matrices, Need bias, Need peephole) {
+                                 Need matrices, Need peephole) {
   const int64_t rows = GateCount(l.cell) * l.hidden;
   Parameters<Float> p;
   p.w_ih = buffers.Next("w_ih", {sets, rows, l.input}, matrices);
   p.w_hh = buffers.Next("w_hh", {sets, rows, l.hidden}, matrices);
-  p.b_ih = buffers.Next("b_ih", {sets, rows}, bias);
+  p.b_ih = buffers.Next("b_ih", {sets, rows}, Need::kOptional);
   p.b_hh = buffers.Next("b_hh", {sets, rows}, RequiredIf(p.b_ih));
   p.peephole = buffers.Next("peephole", {sets, 3, l.hidden}, peephole);
   return p;
@@ -154,8 +154,8 @@ void ReadLayer(Arguments& arguments, Layer& l) {
   Check(l.groups % l.weight_sets == 0, "w_ih", "has a number of sets that does not divide groups");
   const Need peephole = l.cell == Cell::kLstm ? Need::kOptional : Need::kAbsent;
   for (int d = 0; d < l.directions; ++d) {
-    l.parameters[d] = NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired,
-                                                  Need::kOptional, peephole);
+    l.parameters[d] =
+        NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired, peephole);
     l.initial[d] = arguments.NextState<const float>(l);
   }
 }
@@ -180,11 +180,13 @@ void RunBackward(const Layer& l, Arguments& arguments, Results& results, const T
   for (int d = 0; d < l.directions; ++d) {
     buffers.d_final[d] = arguments.NextState<const float>(l);
     buffers.d_inputs[d] = results.NextSteps("d_inputs", l, l.input, RequiredIf(for_inputs));
-    const bool wanted = d == 0 ? results.NextIsPresent() : buffers.d_parameters[0].w_ih != nullptr;
-    buffers.d_parameters[d] = NextParameters<float>(results, l, l.groups, RequiredIf(wanted),
-                                                    RequiredIf(wanted && l.parameters[d].b_ih),
-                                                    RequiredIf(wanted && l.parameters[d].peephole));
+    const Need peephole = l.parameters[d].peephole ? Need::kOptional : Need::kAbsent;
+    buffers.d_parameters[d] =
+        NextParameters<float>(results, l, l.groups, Need::kOptional, peephole);
     buffers.d_initial[d] = results.NextState<float>(l);
+    const int64_t sums = GateCount(l.cell) * l.hidden;
+    buffers.d_sums[d] = results.NextSteps("d_sums", l, sums, Need::kOptional);
+    buffers.d_recurrent_sums[d] = results.NextSteps("d_recurrent_sums", l, sums, Need::kOptional);
   }
   arguments.CheckEnd();
   results.CheckEnd();

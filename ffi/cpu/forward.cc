@@ -15,6 +15,7 @@ struct SliceSpace {
   Span units;
   int64_t columns, sums_stride;
   float *w_ih, *w_hh;            // Packed, unless there are few steps.
+  float* spare;                  // For products with unpacked weights.
   float *bias, *recurrent_bias;  // Only a GRU keeps its recurrent parts apart.
   float* inputs;                 // [block_rows][input]
   float* sums;                   // [block_rows][columns]
@@ -46,6 +47,8 @@ class ForwardStream {
       s.sums_stride = SpreadStride(s.columns);
       s.w_ih = scratch.Take(plan.few_steps ? 0 : layer.input, s.columns);
       s.w_hh = scratch.Take(plan.few_steps ? 0 : layer.hidden, s.columns);
+      s.spare = scratch.Take(plan.few_steps ? std::max(layer.input, layer.hidden) : 0,
+                             plan.block_rows + plan.kernels.lanes);
       s.bias = scratch.Take(s.columns);
       s.recurrent_bias = scratch.Take(s.columns);
       s.inputs = scratch.Take(plan.block_rows, SpreadStride(layer.input));
@@ -105,10 +108,10 @@ class ForwardStream {
         plan_.kernels.add_rows(p.b_hh + row, 1, 0, s.units.count, recurrent_bias + column);
       }
       if (plan_.few_steps) continue;
-      plan_.kernels.pack_transposed(p.w_ih + row * layer_.input, s.units.count, column,
-                                    layer_.input, s.columns, s.w_ih);
-      plan_.kernels.pack_transposed(p.w_hh + row * layer_.hidden, s.units.count, column,
-                                    layer_.hidden, s.columns, s.w_hh);
+      plan_.kernels.pack_transposed(p.w_ih + row * layer_.input, layer_.input, s.units.count,
+                                    column, layer_.input, s.columns, s.w_ih);
+      plan_.kernels.pack_transposed(p.w_hh + row * layer_.hidden, layer_.hidden, s.units.count,
+                                    column, layer_.hidden, s.columns, s.w_hh);
     }
   }
 
@@ -121,12 +124,9 @@ class ForwardStream {
     }
     product.columns = s.units.count;
     product.b_stride = product.depth;
-    for (int64_t gate = 0; gate < plan_.gates; ++gate) {
-      product.b = matrix + (gate * layer_.hidden + s.units.first) * product.depth;
-      plan_.kernels.multiply_by_transposed(product);
-      product.start += s.units.padded;
-      product.c += s.units.padded;
-    }
+    product.b = matrix + s.units.first * product.depth;
+    const Blocks gates = {plan_.gates, layer_.hidden * product.depth, s.units.padded};
+    plan_.kernels.multiply_unpacked(product, gates, s.spare);
   }
 
   float* H(const SliceSpace& s, int64_t k, int r) const {
@@ -197,10 +197,11 @@ class ForwardStream {
           buffers_.outputs + cohort.Position(r, time) * output_width_ + OutputColumn(s),
           Offset(buffers_.saved, cohort.SavedPosition(r, time) * saved_width + s.units.first)};
     }
+    const Ahead ahead = {cohort.position_step() * output_width_, cohort.time_step() * saved_width};
     plan_.kernels.forward_step({layer_.cell, rows, s.units.count, s.units.padded, layer_.hidden,
                                 row, sums, s.recurrent_sums, s.sums_stride, s.c,
                                 Offset(stream_.parameters.peephole, s.units.first),
-                                layer_.cell_clip, buffers_.saved != nullptr});
+                                layer_.cell_clip, buffers_.saved != nullptr, ahead});
     const int first_unsettled = layer_.restarts ? 0 : cohort.Active(k + 1);
     for (int r = first_unsettled; r < rows; ++r) Settle(s, cohort, r, k + 1);
   }

@@ -66,7 +66,11 @@ struct BackwardBuffers {
   State<const float> d_final[2];
 
   float* d_inputs[2] = {};            // Each direction's share, or null if unwanted.
-  Parameters<float> d_parameters[2];  // One set for each group, or all null if unwanted.
+  Parameters<float> d_parameters[2];  // One set for each group. Null where unwanted.
+  // For a caller that forms the matrices' gradients itself, or null: the cotangents of the products
+  // with w_ih and with w_hh. By step, gates * hidden wide, and not written at skipped steps.
+  float* d_sums[2] = {};
+  float* d_recurrent_sums[2] = {};
   State<float> d_initial[2];
 };
 

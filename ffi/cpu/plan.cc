@@ -1,17 +1,9 @@
 #include "plan.h"
 
-#include <cstdlib>
-#include <limits>
-
 #include "instruction_sets.h"
 
 namespace jax_rnn {
 namespace {
-
-double Knob(const char* name, double usual) {
-  const char* value = std::getenv(name);
-  return value ? std::atof(value) : usual;
-}
 
 // A rough picture of a recent core, in nanoseconds. It only has to rank the ways to split.
 constexpr double kVectorProduct = 0.15;            // One vector's multiply-add.
@@ -20,13 +12,12 @@ constexpr double kNearByte = 0.006;                // Reading from the core's ow
 constexpr double kFarByte = 0.016;                 // ...and from the shared one.
 constexpr double kOwnCacheBytes = 768 << 10;       // What the weights may take of the former.
 constexpr double kPackByte = 0.04;                 // Packing weights, or adding up gradients.
-constexpr double kExchangeByte = 0.08;             // Reading what another core has just written.
-constexpr double kMeeting = 200, kEachGuest = 30;  // A team's meeting after a step.
-const double kWake = Knob("K_WAKE", 12000),
-             kEachWake = 1500;  // Getting the pool's threads to work.
+constexpr double kExchangeByte = 0.12;             // Reading what another core has just written.
+constexpr double kMeeting = 250, kEachGuest = 30;  // A team's meeting after a step.
+constexpr double kWake = 12000, kEachWake = 1500;  // Getting the pool's threads to work.
 
-// Packing pays once a weight is used for more row-steps than this.
-const int64_t kFewSteps = Knob("K_FEW", 6);
+// Packing pays once the weights are read more often than this.
+constexpr int64_t kFewSteps = 2;
 
 }  // namespace
 
@@ -38,15 +29,13 @@ Plan::Plan(const Layer& layer, Pass pass, const Threads& threads)
   ChooseSplit(pass, threads);
   const int64_t part_rows = CeilDivide(layer.rows, parts);
   cohort_rows = CeilDivide(part_rows, CeilDivide(part_rows, Cohort::kMostRows));
-  few_steps = part_rows * sequences.longest() <= kFewSteps;
+  few_steps = CeilDivide(part_rows, cohort_rows) * sequences.longest() <= kFewSteps;
 
   // Weights that fit the cache want a short block, which leaves them there. Larger ones are
   // streamed anew for each block, and a weight gradient is read and written for each.
   const double weight_bytes = 4.0 * gates * layer.hidden * (layer.input + layer.hidden) / slices;
   const bool fit = weight_bytes <= kOwnCacheBytes;
-  static const int64_t ff = Knob("K_FF", 24), fb = Knob("K_FB", 192), bf = Knob("K_BF", 128),
-                       bb = Knob("K_BB", 256);
-  const int64_t wanted = pass == Pass::kForward ? (fit ? ff : fb) : (fit ? bf : bb);
+  const int64_t wanted = pass == Pass::kForward ? (fit ? 48 : 256) : (fit ? 128 : 384);
   block_rows = std::max(cohort_rows, std::min(wanted, cohort_rows * sequences.longest()));
 }
 
@@ -107,8 +96,8 @@ double Plan::Nanoseconds(Pass pass, int threads, int parts, int slices) const {
   double time = std::max(per_depth * layer.hidden, reading) + reading / 4;
   time += per_depth * (backward ? 2 * layer.input + layer.hidden : layer.input);
   time += row_steps * vectors * kVectorGate;
-  time += weight_bytes * kPackByte * (backward && parts > 1 ? 3 : 1) *
-          (row_steps <= kFewSteps ? 0.25 : 1);
+  time +=
+      weight_bytes * kPackByte * (backward && parts > 1 ? 3 : 1) * (steps <= kFewSteps ? 0.25 : 1);
   if (slices > 1) {
     const double exchanged = 4.0 * layer.hidden * (backward ? gates : 1) * (slices - 1) / slices;
     time += steps * (kMeeting + kEachGuest * slices) + row_steps * exchanged * kExchangeByte;

@@ -69,6 +69,10 @@ class Cohort {
     return (row(r) * layer_.directions + direction_) * layer_.steps + time;
   }
 
+  // From one step to the next that is run, in time and in an array by step.
+  int64_t time_step() const { return backward_ ? -1 : 1; }
+  int64_t position_step() const { return time_step() * time_stride_; }
+
   // Whether the k-th step starts from zeros.
   bool Restarts(int r, int64_t k) const {
     return layer_.restarts &&

@@ -35,10 +35,12 @@ class Backoff {
   int rounds_ = 0;
 };
 
-// How far one slice of a team's work has come. Two cache lines, as prefetchers fetch them in pairs.
-struct alignas(128) SliceProgress {
-  std::atomic<int64_t> claimed{0}, done{0};  // In phases.
-  std::atomic<bool> attended{false};
+// How far one slice of a team's work has come, in phases. Each field has a pair of cache lines to
+// itself, so that in a smooth run only `done` travels between cores.
+struct SliceProgress {
+  alignas(128) std::atomic<int64_t> claimed{0};
+  alignas(128) std::atomic<int64_t> done{0};
+  alignas(128) std::atomic<bool> attended{false};
 };
 
 // One thread's place in a team that goes through the same phases, each cut into the same slices.

@@ -23,7 +23,14 @@ JAX_RNN_INLINE void ForEachUnit(const Step& step, Body body) {
 #define JAX_RNN_UNIT_BODY \
   [&](int64_t r, const auto& row, int64_t u, int64_t lanes) __attribute__((always_inline))
 
-JAX_RNN_INLINE void Emit(const ForwardRow& row, int64_t u, int64_t lanes, Vec h) {
+JAX_RNN_INLINE void PrefetchSaved(const float* saved, int count, int64_t hidden, Ahead ahead) {
+  JAX_RNN_UNROLL
+  for (int index = 0; index < count; ++index) Prefetch(saved + index * hidden, ahead.saved);
+}
+
+JAX_RNN_INLINE void Emit(const ForwardStep& s, const ForwardRow& row, int64_t u, int64_t lanes,
+                         Vec h) {
+  Prefetch(row.output + u, s.ahead.output);
   Store(row.h + u, h);
   Store(row.output + u, h, lanes);
 }
@@ -33,6 +40,14 @@ JAX_RNN_INLINE void StoreEach(float* to, int64_t stride, int64_t lanes,
                               const Vec (&values)[Count]) {
   JAX_RNN_UNROLL
   for (int index = 0; index < Count; ++index) Store(to + index * stride, values[index], lanes);
+}
+
+// The cotangent of h, from the later step and from the output.
+JAX_RNN_INLINE Vec Receive(const BackwardStep& s, int64_t r, int64_t u, int64_t lanes) {
+  const BackwardRow& row = s.row[r];
+  Prefetch(row.d_output + u, s.ahead.output);
+  Prefetch(row.previous_h + u, s.ahead.output);
+  return Load(s.d_h + r * s.padded + u) + Load(row.d_output + u, lanes);
 }
 
 // The steps are taken by value, so that the compiler knows that no store changes them.
@@ -65,8 +80,11 @@ void LstmForward(const ForwardStep s) {
         Vec o = Load(s.sums + r * s.sums_stride + 3 * s.padded + u);
         if constexpr (Peephole) o += Load(s.peephole + 2 * s.hidden + u, lanes) * c;
         o = Sigmoid(o);
-        Emit(row, u, lanes, o * Tanh(c));
-        if (s.save) Store(row.saved + 3 * s.hidden + u, o, lanes);
+        Emit(s, row, u, lanes, o * Tanh(c));
+        if (s.save) {
+          Store(row.saved + 3 * s.hidden + u, o, lanes);
+          PrefetchSaved(row.saved + u, 5, s.hidden, s.ahead);
+        }
       });
 }
 
@@ -77,11 +95,12 @@ void LstmBackward(const BackwardStep s) {
         auto saved = [&](int index) { return Load(row.saved + index * s.hidden + u, lanes); };
         auto peephole = [&](int index) { return Load(s.peephole + index * s.hidden + u, lanes); };
         const Vec i = saved(0), f = saved(1), g = saved(2), o = saved(3), previous = saved(4);
+        PrefetchSaved(row.saved + u, 5, s.hidden, s.ahead);
         const Vec unclipped = f * previous + i * g;
         const Vec c = Clamp(unclipped, -s.cell_clip, s.cell_clip), tanh_c = Tanh(c);
         float* d_state = s.d_c + r * s.padded + u;
 
-        const Vec d_h = Load(s.d_h + r * s.padded + u) + Load(row.d_output + u, lanes);
+        const Vec d_h = Receive(s, r, u, lanes);
         const Vec d_o = d_h * tanh_c * (o * (1.0f - o));
         Vec d_c = Load(d_state) + d_h * o * (1.0f - tanh_c * tanh_c);
         if constexpr (Peephole) d_c += d_o * peephole(2);
@@ -117,8 +136,11 @@ void GruForward(const ForwardStep s) {
         const Vec z = Sigmoid(Load(from_x + s.padded) + Load(from_h + s.padded));
         const Vec product = Load(from_h + 2 * s.padded);
         const Vec n = Tanh(Load(from_x + 2 * s.padded) + reset * product);
-        Emit(row, u, lanes, (1.0f - z) * n + z * Load(row.previous_h + u));
-        if (s.save) StoreEach(row.saved + u, s.hidden, lanes, {reset, z, n, product});
+        Emit(s, row, u, lanes, (1.0f - z) * n + z * Load(row.previous_h + u));
+        if (s.save) {
+          StoreEach(row.saved + u, s.hidden, lanes, {reset, z, n, product});
+          PrefetchSaved(row.saved + u, 4, s.hidden, s.ahead);
+        }
       });
 }
 
@@ -135,7 +157,7 @@ void GruBackward(const BackwardStep s) {
         StoreEach(s.d_sums + r * s.sums_stride + u, s.hidden, lanes, {d_r, d_z, d_n});
         StoreEach(s.d_recurrent_sums + r * s.sums_stride + u, s.hidden, lanes,
                   {d_r, d_z, d_n * reset});
-        Store(d_state, d_h * z);
+        Store(s.d_h + r * s.padded + u, d_h * z);
       });
 }
 
@@ -144,7 +166,7 @@ void ElmanForward(const ForwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         const Vec sum = Load(s.sums + r * s.sums_stride + u);
-        Emit(row, u, lanes, Relu ? Clamp(sum, 0.0f, __builtin_inff()) : Tanh(sum));
+        Emit(s, row, u, lanes, Relu ? Clamp(sum, 0.0f, __builtin_inff()) : Tanh(sum));
       });
 }
 
@@ -153,7 +175,7 @@ void ElmanBackward(const BackwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         const Vec h = Load(row.saved + u, lanes);
-        const Vec d_h = Load(s.d_h + r * s.padded + u) + Load(row.d_output + u, lanes);
+        const Vec d_h = Receive(s, r, u, lanes);
         const Vec d_sum = Relu ? (h > 0.0f ? d_h : Vec{}) : d_h * (1.0f - h * h);
         Store(s.d_sums + r * s.sums_stride + u, d_sum, lanes);
       });

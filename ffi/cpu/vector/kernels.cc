@@ -4,6 +4,7 @@
 
 #include "cells.h"
 #include "products.h"
+#include "unpacked.h"
 
 #define JAX_RNN_QUOTE(name) #name
 #define JAX_RNN_NAME(name) JAX_RNN_QUOTE(name)
@@ -13,7 +14,7 @@ namespace jax_rnn::JAX_RNN_ISA {
 extern const VectorKernels kKernels = {JAX_RNN_NAME(JAX_RNN_ISA),
                                        kLanes,
                                        Multiply,
-                                       MultiplyByTransposed,
+                                       MultiplyUnpacked,
                                        PackRow,
                                        PackTransposed,
                                        AddRows,

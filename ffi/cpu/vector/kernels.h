@@ -18,12 +18,23 @@ struct Product {
   const float* a;
   int64_t a_row_stride, a_depth_stride;
   const float* b;
-  int64_t b_stride;      // 0 if b is packed. Otherwise `columns` must be whole vectors.
+  int64_t b_stride;      // 0 if b is packed. Either way, its rows are read in whole vectors.
   const float* start;    // Null for zeros. It may be c.
   int64_t start_stride;  // 0 repeats one row.
   float* c;
   int64_t c_stride;
   bool descending = false;  // Takes strips last to first, to find in cache what was used last.
+};
+
+// Several products with one a. Each next one has b, and start and c, so many floats further on.
+struct Blocks {
+  int64_t count, b_stride, c_stride;
+};
+
+// How far a row's next step lies from this one, in floats, if no step is skipped. Rows are too many
+// and too far apart for the processor to prefetch by itself.
+struct Ahead {
+  int64_t output, saved;
 };
 
 // One row's part in a forward step. All point at the first unit of the slice.
@@ -48,6 +59,7 @@ struct ForwardStep {
   const float* peephole;
   float cell_clip;
   bool save;
+  Ahead ahead;
 };
 
 // One row's part in a backward step. All point at the first unit of the slice.
@@ -71,6 +83,7 @@ struct BackwardStep {
   const float* peephole;
   float* d_peephole;  // [3][hidden], added to; or null.
   float cell_clip;
+  Ahead ahead;
 };
 
 struct VectorKernels {
@@ -78,16 +91,17 @@ struct VectorKernels {
   int64_t lanes;
 
   void (*multiply)(const Product&);
-  // The same with b as it lies in a weight matrix, [columns][depth], and a_depth_stride 1. It
-  // saves packing, which pays for few rows.
-  void (*multiply_by_transposed)(const Product&);
+  // The same with b as it lies in a weight matrix, [columns][depth], once for each block. It needs
+  // a_depth_stride 1, a start, and rows of c in whole vectors. `spare` has room for a, with its
+  // rows counted in whole vectors.
+  void (*multiply_unpacked)(const Product&, const Blocks&, float* spare);
 
   // Writes row `index` of a packed [depth][columns].
   void (*pack_row)(const float* row, int64_t index, int64_t depth, int64_t columns, float* packed);
   // Writes the transpose of `source`, [count][depth], to a packed [depth][columns], from column
   // `first` on. `first` and `columns` are whole vectors.
-  void (*pack_transposed)(const float* source, int64_t count, int64_t first, int64_t depth,
-                          int64_t columns, float* packed);
+  void (*pack_transposed)(const float* source, int64_t stride, int64_t count, int64_t first,
+                          int64_t depth, int64_t columns, float* packed);
 
   // Adds `count` rows to `sum`.
   void (*add_rows)(const float* rows, int64_t count, int64_t stride, int64_t columns, float* sum);

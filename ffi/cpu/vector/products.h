@@ -17,9 +17,9 @@ constexpr int TileRows(int vectors) { return vectors == kStripVectors ? 6 : 8; }
 
 // Two units with a latency of four cycles need this many independent sums to stay busy.
 constexpr int kSumsInFlight = 8;
-constexpr int kLineFloats = 16;
-// A strip's block of this depth, 32 KB, stays in the first cache while all rows pass over it.
-constexpr int64_t kDepthBlock = 8192 / kStrip;
+// A strip of this depth stays in the second cache while all rows pass over it. Blocks small enough
+// for the first cache measured slower.
+constexpr int64_t kDepthBlock = 1024;
 // So many rows of a stay in the second cache while all strips pass over them.
 constexpr int64_t kRowBlock = 192;
 
@@ -55,7 +55,7 @@ void MultiplyTile(const Tile& tile) {
       JAX_RNN_UNROLL
       for (int v = 0; v < Vectors; ++v) to[r][v] += factor * weight[v];
     }
-    if constexpr (Sets == 1) {
+    if constexpr (Rows >= 4) {  // Lower tiles are already waiting for their own weights.
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += kLineFloats * sizeof(float);
     }
@@ -110,6 +110,7 @@ void MultiplyStrip(Tile tile, int rows, int vectors) {
   const int most = TileRows(vectors), tiles = (rows + most - 1) / most;
   const int low = rows / tiles, taller = rows % tiles;
   const int lines = (vectors * kLanes + kLineFloats - 1) / kLineFloats;
+  if (tiles == 1) tile.ahead = reinterpret_cast<uintptr_t>(tile.b);  // No time to spare.
   for (int index = 0; index < tiles; ++index) {
     const int height = low + (index < taller);
     TileFor(height, vectors,
@@ -121,9 +122,9 @@ void MultiplyStrip(Tile tile, int rows, int vectors) {
   }
 }
 
-void Multiply(const Product& p) {
+void MultiplyInStrips(const Product& p) {
   const int64_t strips = (p.columns + kStrip - 1) / kStrip;
-  const int64_t depth_blocks = p.rows <= 6 ? 1 : (p.depth + kDepthBlock - 1) / kDepthBlock;
+  const int64_t depth_blocks = (p.depth + kDepthBlock - 1) / kDepthBlock;
   const int64_t depth_block = depth_blocks == 1 ? p.depth : (p.depth - 1) / depth_blocks + 1;
   auto strip_at = [&](int64_t strip) { return strip * kStrip * (p.b_stride ? 1 : p.depth); };
   const int64_t turn = p.descending ? -1 : 1;
@@ -157,25 +158,22 @@ void Multiply(const Product& p) {
   }
 }
 
-void MultiplyByTransposed(const Product& product) {
-  const Product p = product;
-  ForEachVector(p.columns, [&](int64_t column, int64_t columns) __attribute__((always_inline)) {
-    const float* weights = p.b + column * p.b_stride;
-    for (int64_t row = 0; row < p.rows; ++row) {
-      Vec sum[kLanes] = {};
-      ForEachVector(p.depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
-        const Vec factor = Load(p.a + row * p.a_row_stride + k, lanes);
-        JAX_RNN_UNROLL
-        for (int j = 0; j < kLanes; ++j) {
-          if (j < columns) sum[j] += factor * Load(weights + j * p.b_stride + k, lanes);
-        }
-      });
-      Vec total = SumEach(sum);
-      if (p.start) total += Load(p.start + row * p.start_stride + column);
-      Store(p.c + row * p.c_stride + column, total);
-    }
-  });
+// For a b that is read where it lies, whose whole strip would touch a new page every row or two.
+void MultiplyInBands(Product p) {
+  constexpr int64_t kBand = 64;
+  for (; p.depth > kBand; p.depth -= kBand) {
+    Product band = p;
+    band.depth = kBand;
+    MultiplyInStrips(band);
+    p.a += kBand * p.a_depth_stride;
+    p.b += kBand * p.b_stride;
+    p.start = p.c;
+    p.start_stride = p.c_stride;
+  }
+  MultiplyInStrips(p);
 }
+
+void Multiply(const Product& p) { p.b_stride ? MultiplyInBands(p) : MultiplyInStrips(p); }
 
 // Where a vector of columns begins in a packed matrix, and the distance to its next row.
 struct Place {
@@ -201,15 +199,15 @@ void PackRow(const float* row, int64_t index, int64_t depth, int64_t columns, fl
   }
 }
 
-void PackTransposed(const float* source, int64_t count, int64_t first, int64_t depth,
-                    int64_t columns, float* packed) {
+void PackTransposed(const float* source, int64_t stride, int64_t count, int64_t first,
+                    int64_t depth, int64_t columns, float* packed) {
   ForEachVector(count, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
     const Place place = PlaceOf(first + column, depth, columns);
     ForEachVector(depth, [&](int64_t k, int64_t height) __attribute__((always_inline)) {
       Vec square[kLanes];
       JAX_RNN_UNROLL
       for (int j = 0; j < kLanes; ++j) {
-        square[j] = j < width ? Load(source + (column + j) * depth + k, height) : Vec{};
+        square[j] = j < width ? Load(source + (column + j) * stride + k, height) : Vec{};
       }
       Transpose(square);
       JAX_RNN_UNROLL

@@ -34,6 +34,8 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
+constexpr int kLineFloats = 16;
+
 constexpr int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t VectorsFor(int64_t floats) { return (floats + kLanes - 1) / kLanes; }
 
@@ -72,6 +74,12 @@ JAX_RNN_INLINE Vec Load(const float* from, int64_t count) {
 }
 JAX_RNN_INLINE void Store(float* to, Vec value, int64_t count) {
   count == kLanes ? Store(to, value) : StorePart(to, value, count);
+}
+
+// Starts to bring `at + offset`, which may lie outside any array, into the second cache.
+JAX_RNN_INLINE void Prefetch(const float* at, int64_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(at) + offset * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 // Calls `body(offset, count)` for each vector of `floats`, with a constant count for whole ones.

@@ -88,6 +88,10 @@ def _cell(spec: Spec) -> int:
     return _LSTM if isinstance(spec, LSTMSpec) else _GRU
 
 
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
 def _in_memory_order(call: Call, steps: Any) -> Any:
     """Swaps batch and time if that undoes the user's layout. It is its own inverse."""
     return steps.swapaxes(1, 2) if call.time_major and steps is not None else steps
@@ -140,6 +144,30 @@ def _launch(
     return [None if result is None else next(values) for result in results]
 
 
+def _xla_forms_matrix_gradients(spec: Spec, rows: int, steps: int) -> bool:
+    """For one step of few rows, these gradients cost little but their writing.
+
+    A scan over `step` then adds them up. XLA fuses that sum with one row's outer product, and keeps
+    matrices too large for one core's cache on the cores that wrote them.
+    """
+    weight_bytes = 4 * spec.num_gates * spec.hidden_size * (spec.input_size + spec.hidden_size)
+    return steps == 1 and (rows == 1 or (rows <= 32 and weight_bytes > 2**20))
+
+
+def _add_matrix_gradients(
+    operands: Operands, direction: int, gradients: CellParams, d_sums: Any, d_recurrent_sums: Any
+) -> CellParams:
+    """Completes a single step's gradients, given the cotangents of its products, `[G, B, 1, *]`."""
+    x, h = operands.inputs, _state_arrays(operands.carry)[2 * direction + 1][:, :, None]
+    if operands.restarts is not None:
+        h = jnp.where(operands.restarts[..., direction, None], 0, h)
+    factors = (d_sums, x, d_sums if d_recurrent_sums is None else d_recurrent_sums, h)
+    if operands.mask is not None:
+        factors = jax.tree.map(lambda a: jnp.where(operands.mask[..., None], a, 0), factors)
+    product = functools.partial(jnp.einsum, "gbts,gbtf->gsf", precision="highest")
+    return gradients._replace(w_ih=product(*factors[:2]), w_hh=product(*factors[2:]))
+
+
 class _CpuKernel(Kernel):
     name = "cpu"
     platform = "cpu"
@@ -183,7 +211,7 @@ class _CpuKernel(Kernel):
 
     def _run(self, target: str, call: Call, operands: Operands, saved: Any) -> tuple[Results, Any]:
         shape = _in_memory_order(call, operands.inputs).shape
-        outputs = jax.ShapeDtypeStruct((*shape[:-1], call.spec.output_size), np.float32)
+        outputs = _floats(*shape[:-1], call.spec.output_size)
         results = [outputs, saved, *_state_arrays(operands.carry)]
         outputs, saved, *states = _launch(target, call, operands, [], results)
         return Results(_as_carry(states), _in_memory_order(call, outputs)), saved
@@ -209,23 +237,37 @@ class _CpuKernel(Kernel):
         for_weights: bool,
         for_inputs: bool,
     ) -> Gradients:
-        def gradient(weight: Any) -> Any:
-            shape = (len(operands.inputs), *weight.shape[1:])
-            return jax.ShapeDtypeStruct(shape, np.float32) if for_weights else None
+        spec, (groups, rows, steps, _) = call.spec, operands.inputs.shape
+        matrices_in_xla = for_weights and _xla_forms_matrix_gradients(spec, rows, steps)
 
         extra = [_in_memory_order(call, steps) for steps in (outputs, cotangents.outputs)]
         extra += [residuals[0] if residuals else None, *_state_arrays(cotangents.carry)]
+        inputs = _in_memory_order(call, operands.inputs)
+        sums = _floats(*inputs.shape[:-1], spec.num_gates * spec.hidden_size)
         results = []
         for params, carry in zip(operands.weights, operands.carry, strict=True):
+            wanted = params._replace(w_ih=None, w_hh=None) if matrices_in_xla else params
+            types = jax.tree.map(
+                lambda a: _floats(groups, *a.shape[1:]) if for_weights else None, wanted
+            )
             # The directions run at once, so each writes the inputs' gradient to its own buffer.
-            results.append(_in_memory_order(call, operands.inputs) if for_inputs else None)
-            results += _cell_arrays(jax.tree.map(gradient, params), carry)
+            results += [inputs if for_inputs else None, *_cell_arrays(types, carry)]
+            results.append(sums if matrices_in_xla else None)
+            results.append(sums if matrices_in_xla and isinstance(spec, GRUSpec) else None)
         values = _launch("jax_rnn_cpu_backward", call, operands, extra, results)
-        cells = [values[start : start + 8] for start in range(0, len(values), 8)]
-        weights = tuple(CellParams(*cell[1:5], peephole=cell[5]) for cell in cells)
-        inputs = functools.reduce(jnp.add, (cell[0] for cell in cells)) if for_inputs else None
-        carry = _as_carry([state for cell in cells for state in cell[6:]])
-        return Gradients(weights, _in_memory_order(call, inputs), carry)
+
+        weights, shares, states = [], [], []
+        for direction in range(spec.num_directions):
+            share, w_ih, w_hh, b_ih, b_hh, peephole, c, h, *d_sums = values[10 * direction :][:10]
+            cell = CellParams(w_ih, w_hh, b_ih, b_hh, peephole=peephole)
+            if matrices_in_xla:
+                d_sums = [_in_memory_order(call, array) for array in d_sums]
+                cell = _add_matrix_gradients(operands, direction, cell, *d_sums)
+            weights.append(cell)
+            shares.append(_in_memory_order(call, share))
+            states += [c, h]
+        d_inputs = functools.reduce(jnp.add, shares) if for_inputs else None
+        return Gradients(tuple(weights), d_inputs, _as_carry(states))
 
 
 KERNEL: Kernel = _CpuKernel()
