@@ -84,29 +84,37 @@ def scan_steps(
     """Scans `guarded_step` over arguments that have time first."""
 
     def body(state: Any, step: Any) -> tuple[Any, Any]:
-        return guarded_step(cell, state, *step, reset_carry)
+        return guarded_step(cell, state, step[0], step[1], step[2], reset_carry)
 
     steps = (xs, real, restart)
     return lax.scan(body, vary_like(carry, carry, steps), steps, reverse=backward)
 
 
 def in_chunks(
-    run: Cell, carry: Any, xs: Any, *, size: int | None, backward: bool, recompute: bool = True
+    run: Callable[[Any, Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any,
+    *,
+    size: int | None,
+    backward: bool,
+    recompute: bool = True,
 ) -> tuple[Any, Any]:
-    """Calls `run(carry, xs) -> (carry, ys)` on `size` steps at a time. Time is the first axis.
+    """Calls `run(carry, xs, first_step) -> (carry, ys)` on `size` steps at a time, on axis 0.
 
     With `recompute`, gradients keep only the carry between chunks and run each chunk again.
     """
     steps = jax.tree.leaves(xs)[0].shape[0]
     if size is None or jax.export.is_symbolic_dim(steps) or steps <= size:
-        return run(carry, xs)
+        return run(carry, xs, 0)
     count, rest = divmod(steps, size)
     # Inside a scan nothing can merge the recomputation with the first run.
     body = jax.checkpoint(run, prevent_cse=False) if recompute else run
 
     def run_whole_chunks(state: Any, part: Any) -> tuple[Any, Any]:
         chunks = jax.tree.map(lambda a: a.reshape(count, size, *a.shape[1:]), part)
-        state, ys = lax.scan(body, vary_like(state, state, part), chunks, reverse=backward)
+        scanned = (chunks, size * jnp.arange(count))
+        state = vary_like(state, state, part)
+        state, ys = lax.scan(lambda s, x: body(s, *x), state, scanned, reverse=backward)
         return state, jax.tree.map(lambda a: a.reshape(count * size, *a.shape[2:]), ys)
 
     if rest == 0:
@@ -114,8 +122,8 @@ def in_chunks(
     head = jax.tree.map(lambda a: a[: steps - rest], xs)
     tail = jax.tree.map(lambda a: a[steps - rest :], xs)
     if backward:
-        carry, tail = run(carry, tail)
+        carry, tail = run(carry, tail, steps - rest)
     carry, head = run_whole_chunks(carry, head)
     if not backward:
-        carry, tail = run(carry, tail)
+        carry, tail = run(carry, tail, steps - rest)
     return carry, jax.tree.map(lambda a, b: jnp.concatenate([a, b]), head, tail)

@@ -80,7 +80,7 @@ def unroll(
         _check_leading("y", y, batch_shape)
         return _as_next_carry(result[0], state), y
 
-    def run(state: Any, chunk: Any) -> tuple[Any, Any]:
+    def run(state: Any, chunk: Any, first_step: Any) -> tuple[Any, Any]:
         xs, real, restart = chunk
         return scan_steps(checked_cell, state, xs, real, restart, reset_carry, backward=reverse)
 
@@ -108,10 +108,10 @@ def _check_leading(name: str, tree: Any, leading: Shape) -> None:
 
 
 def _check_structure(name: str, tree: Any, carry: Any) -> None:
-    if jax.tree.structure(tree) != jax.tree.structure(carry):
+    structure: Any = jax.tree.structure(tree)
+    if structure != jax.tree.structure(carry):
         raise TypeError(
-            f"{name} has the structure {jax.tree.structure(tree)}, but `carry` has "
-            f"{jax.tree.structure(carry)}."
+            f"{name} has the structure {structure}, but `carry` has {jax.tree.structure(carry)}."
         )
 
 

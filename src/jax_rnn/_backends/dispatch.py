@@ -122,6 +122,20 @@ def _swap_batch_and_time(tree: Any) -> Any:
     return jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
 
 
+def _slice_like(whole: jax.Array, start: jax.Array, chunk: jax.Array, carry: Carry) -> jax.Array:
+    return lax.dynamic_slice_in_dim(whole, start, chunk.shape[1], axis=1)
+
+
+# A scan over chunks of batch-major inputs would keep a transposed copy of them all. Slicing in the
+# loop needs none, but its gradient adds up a whole array for each chunk. So values come from the
+# slice, and derivatives from the scanned chunk, which is equal to it. The carry is passed so that
+# any derivative applies this rule, which also keeps the chunks out of the saved residuals.
+_read_chunk = jax.custom_jvp(_slice_like)
+_read_chunk.defjvp(
+    lambda primals, tangents: (_slice_like(*primals), tangents[2]), symbolic_zeros=True
+)
+
+
 def _run_chunks(kernel: Kernel | None, call: Call, params: Any, carry: Carry, steps: _Steps) -> Any:
     """Cuts time into chunks, where `checkpoint_every` or the kernel's limit asks for it."""
     limits = [call.checkpoint_every, None if kernel is None else kernel.max_steps]
@@ -130,9 +144,12 @@ def _run_chunks(kernel: Kernel | None, call: Call, params: Any, carry: Carry, st
         return _run_stack(kernel, call, params, carry, steps)
 
     def run_one_way(call: Call, params: Any, carry: Carry, steps: _Steps) -> Any:
-        def run_chunk(state: Carry, chunk: _Steps) -> Any:
+        def run_chunk(state: Carry, scanned: _Steps, first: Any) -> Any:
+            chunk = _swap_batch_and_time(scanned)
+            if not call.time_major:
+                chunk = chunk._replace(inputs=_read_chunk(steps.inputs, first, chunk.inputs, state))
             piece = dataclasses.replace(call, time_major=True)
-            state, outputs = _run_stack(kernel, piece, params, state, _swap_batch_and_time(chunk))
+            state, outputs = _run_stack(kernel, piece, params, state, chunk)
             return state, _swap_batch_and_time(outputs)
 
         carry, outputs = _time.in_chunks(
