@@ -67,7 +67,10 @@ def train(steps: int) -> None:
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, loss
 
-    first = {"rnn": jax_rnn.init(jax.random.key(0), SPEC), "readout": jnp.zeros(SPEC.hidden_size)}
+    first: Any = {
+        "rnn": jax_rnn.init(jax.random.key(0), SPEC),
+        "readout": jnp.zeros(SPEC.hidden_size),
+    }
     params, state = place((first, optimizer.init(first)))
     rng = np.random.default_rng(0)
     report(f"{jax.device_count()} devices in {jax.process_count()} processes")

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
+import rnn_cases
 
 import jax_rnn
-import rnn_cases
 from jax_rnn._backends import cpu
 
 SPEC = jax_rnn.LSTMSpec(3, 5, bidirectional=True, peephole=True)

@@ -49,7 +49,7 @@ def as_cell_params(spec: Spec, params: Any) -> CellParams:
             raise ValueError(f"`params.{field}` must be None, since the spec has no such weights.")
         return as_features(f"params.{field}", value, shape[-1], shape[:-1])
 
-    return params._make(map(check, params._fields, params))
+    return CellParams(*map(check, params._fields, params))
 
 
 def check_step(

@@ -65,7 +65,7 @@ def as_key(name: str, key: Any) -> jax.Array:
         if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and shape == ():
             return jnp.asarray(key)
         if dtype == np.uint32 and shape in ((2,), (4,)):
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jnp.asarray(key))
     came = type(key).__name__ if shape is None else f"{dtype} of shape {shape}"
     raise TypeError(f"`{name}` must be one key from `jax.random.key(seed)`, but got {came}.")
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax_rnn._backends import choice, dispatch
 from jax_rnn._backends.kernel import Call
 from jax_rnn._checks import as_flags, as_float_array, as_interval, as_key, as_lengths
-from jax_rnn._flat import check_flat
+from jax_rnn._flat import check_flat, is_flat
 from jax_rnn._params import Carry, Params, check_carry, check_params
 from jax_rnn._spec import Spec, as_flag, check_spec
 
@@ -160,8 +160,7 @@ def _check_sequence_call(
         raise ValueError(
             f'`implementation` must be None, "xla", "cpu" or "cudnn", but got {implementation!r}.'
         )
-    is_flat = isinstance(params, jax.Array | np.ndarray)
-    params = check_flat(spec, params, "params") if is_flat else check_params(spec, params)
+    params = check_flat(spec, params, "params") if is_flat(params) else check_params(spec, params)
     inputs, time_major = as_float_array("inputs", inputs), as_flag("time_major", time_major)
     if inputs.ndim < 2:
         raise ValueError(
@@ -193,7 +192,7 @@ def _check_sequence_call(
         has_resets=resets is not None,
         time_major=time_major,
         checkpoint_every=as_interval(checkpoint_every),
-        precision=jax.config.jax_default_matmul_precision,
+        precision=jax.default_matmul_precision.value,
         implementation=implementation,
     )
     return call, arguments

@@ -200,7 +200,7 @@ def check_params(spec: Spec, params: Any) -> Params:
     for index, (cell, shapes) in enumerate(zip(params, cell_shapes(spec), strict=True)):
         if not isinstance(cell, CellParams):
             raise TypeError(f"`params[{index}]` must be CellParams, but got {type(cell).__name__}.")
-        fields = {}
+        fields: dict[str, Any] = {}
         for field, value in cell._asdict().items():
             name = f"params[{index}].{field}"
             fields[field] = None if value is None else as_float_array(name, value)
@@ -210,7 +210,7 @@ def check_params(spec: Spec, params: Any) -> Params:
                     f"`{name}` {'is None' if came is None else f'has shape {came}'}, but the spec "
                     f"needs {shapes.get(field)}. Use the spec that these parameters were made for."
                 )
-        checked.append(cell._make(fields.values()))
+        checked.append(CellParams(**fields))
     return tuple(checked)
 
 

@@ -232,7 +232,7 @@ def check_spec(spec: Any, *, symbolic: bool = False) -> None:
             f"`spec` must be an LSTMSpec, GRUSpec or ElmanSpec, but got {type(spec).__name__}."
         )
     for name in () if symbolic else ("input_size", "hidden_size", "num_layers", "proj_size"):
-        if jax.export.is_symbolic_dim(size := getattr(spec, name, None)):
+        if jax.export.is_symbolic_dim(size := getattr(spec, name, 0)):
             raise ValueError(
                 f"`spec.{name}` is the symbolic size {size}, which only `params_size` takes. "
                 "Build the spec with an int."

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import rnn_cases
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from rnn_cases import assert_close, on
 
 import jax_rnn
-import rnn_cases
-from rnn_cases import assert_close, on
 
 SPEC = jax_rnn.LSTMSpec(3, 5, 2, bidirectional=True)
 GRADIENT = rnn_cases.TOLERANCES["float32"][1]

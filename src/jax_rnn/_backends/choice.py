@@ -78,7 +78,7 @@ def choose(call: Call) -> Choice:
 
 def _platform_of(inputs: Any) -> str:
     concrete = isinstance(inputs, jax.Array) and not isinstance(inputs, jax.core.Tracer)
-    device = next(iter(inputs.devices())) if concrete else jax.config.jax_default_device
+    device = next(iter(inputs.devices())) if concrete else jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.devices(device)[0]
     clients = backend.backends().items()

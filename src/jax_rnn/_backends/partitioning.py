@@ -68,11 +68,12 @@ def by_rows(
             )
 
         def run_shard(weights: Any, data: Any) -> Any:
-            gradients, results = run(
-                gradient_sets and max(1, gradient_sets // shards), weights, data
-            )
-            shared = row_axes + (group_axes if gradient_sets == 1 else ())
-            return lax.psum(gradients, shared) if shared else gradients, results
+            sets = gradient_sets and max(1, gradient_sets // shards)
+            # Traced under the user's explicit mesh, JAX 0.8 would annotate this shard's arrays.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                gradients, results = run(sets, weights, data)
+                shared = row_axes + (group_axes if gradient_sets == 1 else ())
+                return lax.psum(gradients, shared) if shared else gradients, results
 
         results = shardings(result_types, gradient_sets or 1)
         return mesh, run_shard, results, shardings(argument_types, weight_sets)
