@@ -28,7 +28,7 @@ try:
     import optax
     import tqdm
 except ModuleNotFoundError as missing:
-    sys.exit(f"This example needs {missing.name}: pip install 'jax_rnn[examples]'")
+    sys.exit(f"This example needs {missing.name}: in the checkout, pip install '.[examples]'")
 
 MAX_BYTES = 64 * 2**20
 MAX_LINES = 150_000  # A minute of training reads no more than this.

@@ -27,7 +27,7 @@ try:
     import pronounce_files as files  # It needs matplotlib.
     import tqdm
 except ModuleNotFoundError as missing:
-    sys.exit(f"This example needs {missing.name}: pip install 'jax_rnn[examples]'")
+    sys.exit(f"This example needs {missing.name}: in the checkout, pip install '.[examples]'")
 
 OUT = Path(__file__).resolve().parent.parent / "out"
 FULL = {"model": OUT / "pronounce.npz", "epochs": 6, "units": 128, "max_words": None}
