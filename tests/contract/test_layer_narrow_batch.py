@@ -13,7 +13,8 @@ SPECS = [
     LSTMSpec(3, 19, proj_size=16, peephole=True, cell_clip=0.8, bidirectional=True),
     GRUSpec(3, 16),
     GRUSpec(3, 16, bias=False, reverse=True),
-    GRUSpec(3, 16, reset_after=False),
+    GRUSpec(3, 64, reset_after=False),
+    LSTMSpec(3, 64, reverse=True),
     ElmanSpec(3, 16, 2),
 ]
 
@@ -22,8 +23,10 @@ SPECS = [
 def test_values_and_gradients(spec):
     case = rnn_cases.draw(spec, 2, 7, rnn_cases.STEP_ARGUMENTS)
     with jax.default_matmul_precision("highest"):
+        values = rnn_cases.infer(case.with_padding(np.nan), "xla")
         got = rnn_cases.train(case.with_padding(np.nan), "xla")
     expected = rnn_cases.expected(case)
+    assert_close(values, expected.values)
     assert_close(got.values, expected.values)
     assert_close(got.gradients, expected.gradients, GRADIENT)
 

@@ -11,9 +11,9 @@ from jax_rnn._params import Carry, CellParams, Params
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, runs_backward
 from jax_rnn._time import guarded_step, scan_steps
 
-# A step reads all the weights, and its gradient rewrites them all. With this many times more units
-# than rows, that costs more than keeping every step's sums for one large product outside the loop.
-_UNITS_PER_ROW = 8
+# A step reads all the weights, and its gradient rewrites them all. With so many units for each row,
+# that costs more than keeping every step's sums for one large product outside the loop.
+_NARROW_FOR_VALUES, _NARROW_FOR_GRADIENTS = 32, 8
 
 
 def run(
@@ -25,11 +25,11 @@ def run(
     params, inputs, carry = jax.tree.map(lambda a: a.astype(wide), (params, inputs, carry))
     xs, mask, restarts = jax.tree.map(lambda a: a.swapaxes(0, 1), (inputs, mask, restarts))
     steps, rows = xs.shape[:2]
-    run_cell: Any = _scan_whole_steps
+    run_cell: Any = _scan
     if steps == 1:
         run_cell = _one_step
-    elif not jax.export.is_symbolic_dim(rows) and rows * _UNITS_PER_ROW <= spec.carry_size:
-        run_cell = _scan_after_input_product
+    elif _is_narrow(spec, rows, _NARROW_FOR_GRADIENTS) and getattr(spec, "reset_after", True):
+        run_cell = _scan_with_late_gradients
     finals = []
     for layer in range(spec.num_layers):
         halves = []
@@ -71,78 +71,61 @@ def _one_step(spec: Spec, backward: bool, params: CellParams, carry: Any, *steps
     return carry, y[None]
 
 
-def _scan_whole_steps(
-    spec: Spec, backward: bool, params: CellParams, carry: Any, *steps: Any
+def _is_narrow(spec: Spec, rows: int, units_per_row: int) -> bool:
+    return not jax.export.is_symbolic_dim(rows) and rows * units_per_row <= spec.carry_size
+
+
+def _input_products(params: CellParams, xs: jax.Array, mask: Any) -> jax.Array:
+    real = xs if mask is None else jnp.where(mask[..., None], xs, 0)
+    return cells._linear(real, params.w_ih, params.b_ih)
+
+
+def _scan(
+    spec: Spec, backward: bool, params: CellParams, carry: Any, xs: Any, mask: Any, restart: Any
 ) -> Any:
     flipped = _transposed(params)
+    step: Any = _step
+    if _is_narrow(spec, xs.shape[1], _NARROW_FOR_VALUES):
+        xs, step = _input_products(params, xs, mask), _recur
 
     def cell(state: Any, x: jax.Array) -> Any:
-        return _step(spec, _transposed(flipped), state, x)
+        return step(spec, _transposed(flipped), state, x)
 
-    xs, mask, restart = steps
     return scan_steps(cell, carry, xs, mask, restart, None, backward=backward)
 
 
-def _scan_after_input_product(
-    spec: Spec, backward: bool, params: CellParams, carry: Any, xs: Any, mask: Any, restart: Any
-) -> Any:
-    xs = xs if mask is None else jnp.where(mask[..., None], xs, 0)
-    arguments = (params, carry, cells._linear(xs, params.w_ih, params.b_ih), mask, restart)
-    # Such a GRU's w_hh multiplies more than the previous h.
-    if isinstance(spec, GRUSpec) and not spec.reset_after:
-        return _scan_recurrence.fun(spec, backward, *arguments)
-    return _scan_recurrence(spec, backward, *arguments)
+_scan_with_late_gradients = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
 
 
-def _scan_with_offsets(
-    spec: Spec, backward: bool, params: CellParams, carry: Any, sums: Any, mask: Any, restart: Any
-) -> Any:
-    """`sums` holds each step's input product, and an offset to its b_hh or None.
-
-    Beside the outputs it returns the `h` that each step saw.
-    """
-    flipped = _transposed(params)
-
-    def cell(state: Any, step: Any) -> Any:
-        (from_x, offset), own = step, _transposed(flipped)
-        if offset is not None:
-            bias = 0 if own.b_hh is None else own.b_hh[None]
-            own = own._replace(b_hh=bias + offset)
-        new_state, y = _recur(spec, own, state, from_x)
-        return new_state, (y, state.h if isinstance(spec, LSTMSpec) else state)
-
-    return scan_steps(cell, carry, sums, mask, restart, None, backward=backward)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _scan_recurrence(
-    spec: Spec, backward: bool, params: CellParams, carry: Any, from_x: Any, mask: Any, restart: Any
-) -> Any:
-    final, (ys, _) = _scan_with_offsets(
-        spec, backward, params, carry, (from_x, None), mask, restart
-    )
-    return final, ys
-
-
-@_scan_recurrence.defjvp
-def _scan_recurrence_jvp(spec: Spec, backward: bool, primals: Any, tangents: Any) -> Any:
+@_scan_with_late_gradients.defjvp
+def _late_gradients(spec: Spec, backward: bool, primals: Any, tangents: Any) -> Any:
     """A change of w_hh acts as a change of each step's b_hh, by that change times the step's `h`.
 
-    Put so, its gradient is one product after the loop.
+    Put so, its gradient is one product after the loop. It does not hold for a reset-before GRU.
     """
-    (params, carry, from_x, mask, restart), (d_params, d_carry, d_from_x, _, _) = primals, tangents
-    only_sums_matter = not isinstance(spec, GRUSpec)  # Then the offset can join the input's part.
+    (params, carry, xs, mask, restart), (d_params, d_carry, d_xs, _, _) = primals, tangents
+    products = functools.partial(_input_products, mask=mask)
+    from_x, d_from_x = jax.jvp(products, (params, xs), (d_params, d_xs))
 
     def others(cell: CellParams) -> Any:
         return cell.w_hr, cell.peephole
 
     def loop(moving: Any, carry: Any, sums: Any) -> Any:
-        own = params._replace(w_hr=moving[0], peephole=moving[1])
-        final, (ys, seen) = _scan_with_offsets(spec, backward, own, carry, sums, mask, restart)
+        flipped = _transposed(params._replace(w_hr=moving[0], peephole=moving[1]))
+
+        def cell(state: Any, step: Any) -> Any:
+            (from_x, offset), own = step, _transposed(flipped)
+            if offset is not None:
+                own = own._replace(b_hh=offset if own.b_hh is None else own.b_hh[None] + offset)
+            new_state, y = _recur(spec, own, state, from_x)
+            return new_state, (y, state.h if isinstance(spec, LSTMSpec) else state)
+
+        final, (ys, seen) = scan_steps(cell, carry, sums, mask, restart, None, backward=backward)
         return (final, ys), seen
 
-    sums = (from_x, None if only_sums_matter else jnp.zeros_like(from_x))
+    apart = isinstance(spec, GRUSpec)  # Other cells only see the sum of their two products.
+    sums = (from_x, jnp.zeros_like(from_x) if apart else None)
     results, linear, seen = jax.linearize(loop, others(params), carry, sums, has_aux=True)
     offsets = cells._linear(seen, d_params.w_hh, d_params.b_hh)
-    d_sums = (d_from_x + offsets, None) if only_sums_matter else (d_from_x, offsets)
+    d_sums = (d_from_x, offsets) if apart else (d_from_x + offsets, None)
     return results, linear(others(d_params), d_carry, d_sums)
