@@ -27,7 +27,9 @@ def _find(name: str) -> Path:
             return folder / file
     if override:
         raise Unavailable(f"{file} is not in JAX_RNN_LIBRARY_DIR ({override})")
-    raise Unavailable(f"{file} was not built; install a C++17 compiler and reinstall jax_rnn")
+    raise Unavailable(
+        f"{file} was not built; install a C++17 compiler and reinstall jax_rnn with --no-cache-dir"
+    )
 
 
 def runtime_ffi_version() -> tuple[int, int]:
