@@ -13,8 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rnn._checks import as_float_array, as_float_dtype, as_key
 from jax_rnn._flat import as_params, to_flat
 from jax_rnn._layers import rnn, step
-from jax_rnn._params import CellParams, Initializer, Params, init, zero_carry
-from jax_rnn._spec import Spec
+from jax_rnn._params import CellParams, Initializer, Params, check_initializer, init, zero_carry
+from jax_rnn._spec import Spec, as_flag
 
 Carry = Any  # A stack's tuple, or one cell's entry of it.
 NamedCells = Mapping[str, Mapping[str, jax.Array]]
@@ -55,11 +55,11 @@ def import_params(
     return {**options, "keep_order": spec.reverse, "param_dtype": vector.dtype}, vector
 
 
-def feature_count(inputs: ArrayLike) -> int:
+def feature_count(name: str, inputs: ArrayLike) -> int:
     """Returns the size of the last axis, from which a Linen module takes its input size."""
-    shape = as_float_array("inputs", inputs).shape
+    shape = as_float_array(name, inputs).shape
     if not shape:
-        raise ValueError("`inputs` is a scalar, but needs a last axis of features.")
+        raise ValueError(f"`{name}` is a scalar, but needs a last axis of features.")
     return shape[-1]
 
 
@@ -71,9 +71,12 @@ def new_carry(
     key: jax.Array | None,
 ) -> Carry:
     """Returns a carry for one step's `input_shape`: zeros, or each leaf drawn by `carry_init`."""
-    carry = zero_carry(spec, tuple(input_shape[:-1]), dtype)
+    if not isinstance(input_shape, tuple | list):
+        raise TypeError(f"`input_shape` must be a tuple (*batch, features), not {input_shape!r}.")
+    carry = zero_carry(spec, tuple(input_shape[:-1]), as_float_dtype("param_dtype", dtype))
     if carry_init is None:
         return carry
+    check_initializer("carry_init", carry_init)
     leaves, structure = jax.tree.flatten(carry)
     keys = jax.random.split(jax.random.key(0) if key is None else as_key("rng", key), len(leaves))
     drawn = [carry_init(k, leaf.shape, leaf.dtype) for k, leaf in zip(keys, leaves, strict=True)]
@@ -97,6 +100,8 @@ def run_sequence(
     if reverse is not None:
         spec = dataclasses.replace(spec, reverse=reverse)
     time_major = override(time_major, module.time_major)
+    keep_order = as_flag("keep_order", override(keep_order, module.keep_order))
+    return_carry = as_flag("return_carry", override(return_carry, module.return_carry))
     final, outputs = rnn(
         spec,
         *_in_compute_type(module, params, inputs),
@@ -108,10 +113,10 @@ def run_sequence(
     )
     if carry is None:
         final = _cast(final, module.param_dtype)
-    if spec.reverse and not override(keep_order, module.keep_order):
+    if spec.reverse and not keep_order:
         outputs = _flip_real_steps(outputs, options["seq_lengths"], options["mask"], time_major)
     final, outputs = _as_flax_returns(final, outputs, carry)
-    return (final, outputs) if override(return_carry, module.return_carry) else outputs
+    return (final, outputs) if return_carry else outputs
 
 
 def run_step(
@@ -133,6 +138,15 @@ def draw_params(
 ) -> Params:
     """Calls `init`, with errors that use Flax's name for the type."""
     return init(key, spec, dtype=as_float_dtype("param_dtype", param_dtype), **initializers)
+
+
+def as_stream_name(rng_collection: Any) -> str:
+    """Returns the name of the stream that dropout draws on."""
+    if not isinstance(rng_collection, str):
+        raise TypeError(
+            f'`rng_collection` must be a name such as "dropout", not {rng_collection!r}.'
+        )
+    return rng_collection
 
 
 def override(in_call: Any, in_constructor: Any) -> Any:

@@ -107,11 +107,7 @@ def init(
         "w_hr": ("kernel_init", kernel_init),
     }
     for name, initializer in drawn_by.values():
-        if not callable(initializer):
-            raise TypeError(
-                f"`{name}` must be a function (key, shape, dtype) -> array, such as one from "
-                f"`jax.nn.initializers`, but got {initializer!r}."
-            )
+        check_initializer(name, initializer)
 
     def draw(cell_key: jax.Array, field: str, shape: Shape) -> jax.Array:
         if field not in drawn_by:
@@ -133,6 +129,15 @@ def init(
         CellParams(**{f: draw(jax.random.fold_in(key, i), f, shape) for f, shape in shapes.items()})
         for i, shapes in enumerate(cell_shapes(spec))
     )
+
+
+def check_initializer(name: str, initializer: Any) -> None:
+    """Raises unless `initializer` can be called."""
+    if not callable(initializer):
+        raise TypeError(
+            f"`{name}` must be a function (key, shape, dtype) -> array, such as one from "
+            f"`jax.nn.initializers`, but got {initializer!r}."
+        )
 
 
 def build_carry(spec: Spec, leaf: Callable[[int], Any]) -> Carry:

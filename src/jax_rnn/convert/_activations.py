@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._checks import as_float_array
 from jax_rnn._spec import Activation
 
 _TANH = (jnp.tanh, jax.lax.tanh)
@@ -16,7 +17,7 @@ def keras2_hard_sigmoid(x: jax.Array) -> jax.Array:
 
     In Keras 3 and PyTorch the same name has slope 1/6, which is `jax.nn.hard_sigmoid`.
     """
-    return jnp.clip(0.2 * x + 0.5, 0, 1)
+    return jnp.clip(0.2 * as_float_array("x", x) + 0.5, 0, 1)
 
 
 def linear(x: jax.Array) -> jax.Array:

@@ -89,6 +89,9 @@ def make_cell(
 
 
 def _with_plain_functions(options: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in options.items():
+        if isinstance(value, jax.Array | np.ndarray) and value.ndim:
+            raise ValueError(f"`{key}` must be a single value, but has shape {value.shape}.")
     return {
         key: _activations.as_option(key, value) if key in _FUNCTIONS else value
         for key, value in options.items()

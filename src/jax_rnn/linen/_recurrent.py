@@ -13,10 +13,11 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_rnn import _flax_common as common
+from jax_rnn._checks import as_float_array, as_key
 from jax_rnn._flat import from_flat, spec_of_flat, to_flat
 from jax_rnn._flax_common import Carry
 from jax_rnn._params import Initializer, Params, check_params
-from jax_rnn._spec import Activation, ElmanSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._spec import Activation, ElmanSpec, GRUSpec, LSTMSpec, Spec, as_flag, as_size
 
 
 class _Weights(nn.Module):
@@ -43,7 +44,7 @@ class _Weights(nn.Module):
             field.name for field in dataclasses.fields(self)
         }
         options = {name: getattr(self, name) for name in shared}
-        return self._spec_type(input_size, self.features, **options)
+        return self._spec_type(input_size, as_size("features", self.features), **options)
 
     @nn.nowrap
     def to_params(self, params: Mapping[str, Any]) -> tuple[Spec, Params]:
@@ -69,15 +70,17 @@ class _Weights(nn.Module):
 
     @property
     def _param_name(self) -> str:
-        return "flat" if self.flat else "cells"
+        return "flat" if as_flag("flat", self.flat) else "cells"
 
     @nn.nowrap
     def _stored(self, spec: Spec, params: Params) -> Any:
         return to_flat(spec, params) if self.flat else common.to_named(params)
 
     @nn.compact
-    def _spec_and_params(self, inputs: ArrayLike) -> tuple[Spec, Params | jax.Array]:
-        spec = self.spec(common.feature_count(inputs))
+    def _spec_and_params(
+        self, inputs: ArrayLike, name: str = "inputs"
+    ) -> tuple[Spec, Params | jax.Array]:
+        spec = self.spec(common.feature_count(name, inputs))
 
         def draw(key: jax.Array) -> Any:
             params = common.draw_params(
@@ -170,10 +173,11 @@ class _Stack(_Weights):
             The last layer's outputs, or `(carry, outputs)` with `return_carry`.
         """
         if initial_carry is None and self.carry_init is not None:
-            shape = jnp.shape(inputs)
+            shape = as_float_array("inputs", inputs).shape
             time_first = common.override(time_major, self.time_major)
             step_shape = shape[1:] if time_first else shape[:-2] + shape[-1:]
-            initial_carry = self._carry(init_key, step_shape)
+            key = None if init_key is None else as_key("init_key", init_key)
+            initial_carry = self._carry(key, step_shape)
         return common.run_sequence(
             self,
             *self._spec_and_params(inputs),
@@ -201,7 +205,7 @@ class _Stack(_Weights):
         """Advances every layer by one step, as `jax_rnn.step` does, and returns `(carry, y)`."""
         key = self._dropout_key(deterministic)
         return common.run_step(
-            self, *self._spec_and_params(x), carry, x, mask=mask, reset=reset, dropout_key=key
+            self, *self._spec_and_params(x, "x"), carry, x, mask=mask, reset=reset, dropout_key=key
         )
 
     @nn.nowrap
@@ -217,14 +221,16 @@ class _Stack(_Weights):
     @nn.nowrap
     def _dropout_key(self, deterministic: bool | None) -> jax.Array | None:
         deterministic = common.override(deterministic, self.deterministic)
-        if not self.dropout or deterministic:
+        if not self.dropout:
             return None
         if deterministic is None:
             raise ValueError(
                 f"{type(self).__name__}: `dropout` is {self.dropout}, so `deterministic` is "
                 "needed. Pass False to train or True to evaluate, to the call or the constructor."
             )
-        return self.make_rng(self.rng_collection)
+        if as_flag("deterministic", deterministic):
+            return None
+        return self.make_rng(common.as_stream_name(self.rng_collection))
 
 
 class _Cell(_Weights, nn.RNNCellBase):

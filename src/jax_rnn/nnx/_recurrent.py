@@ -11,10 +11,11 @@ from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_rnn import _flax_common as common
+from jax_rnn._checks import as_float_array, as_key
 from jax_rnn._flat import as_params, from_flat, to_flat
 from jax_rnn._flax_common import Carry
 from jax_rnn._params import Initializer, Params
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_flag, as_size
 
 Keys = nnx.Rngs | nnx.RngStream | jax.Array
 
@@ -22,7 +23,7 @@ Keys = nnx.Rngs | nnx.RngStream | jax.Array
 def _draw_key(rngs: Keys, stream: str) -> jax.Array:
     if isinstance(rngs, nnx.Rngs):
         return rngs[stream]()
-    return rngs() if isinstance(rngs, nnx.RngStream) else rngs
+    return rngs() if isinstance(rngs, nnx.RngStream) else as_key("rngs", rngs)
 
 
 class _Weights(nnx.Module):
@@ -50,7 +51,8 @@ class _Weights(nnx.Module):
                 f"{type(self).__name__}: `rngs` must be an nnx.Rngs, got {type(rngs).__name__}. "
                 "Pass rngs=nnx.Rngs(0)."
             )
-        self.spec: Spec = self._spec_type(in_features, hidden_features, **spec_options)
+        sizes = as_size("in_features", in_features), as_size("hidden_features", hidden_features)
+        self.spec: Spec = self._spec_type(*sizes, **spec_options)
         self.in_features = self.spec.input_size
         self.hidden_features = self.spec.hidden_size
         self.dtype = dtype
@@ -64,7 +66,7 @@ class _Weights(nnx.Module):
             recurrent_kernel_init=recurrent_kernel_init,
             bias_init=bias_init,
         )
-        self._store(params, flat)
+        self._store(params, as_flag("flat", flat))
 
     def _store(self, params: Params, flat: bool) -> None:
         if flat:
@@ -136,7 +138,7 @@ class _Stack(_Weights):
         self.return_carry = return_carry
         self.keep_order = keep_order
         self.deterministic = deterministic
-        self.rng_collection = rng_collection
+        self.rng_collection = common.as_stream_name(rng_collection)
         self.checkpoint_every = checkpoint_every
         self.rngs = nnx.data(rngs[rng_collection].fork() if self.spec.dropout else None)
 
@@ -247,7 +249,8 @@ class _Stack(_Weights):
         self.deterministic = common.override(deterministic, self.deterministic)
 
     def _dropout_key(self, deterministic: bool | None, rngs: Keys | None) -> jax.Array | None:
-        if not self.spec.dropout or common.override(deterministic, self.deterministic):
+        deterministic = common.override(deterministic, self.deterministic)
+        if not self.spec.dropout or as_flag("deterministic", deterministic):
             return None
         return _draw_key(common.override(rngs, self.rngs), self.rng_collection)
 
@@ -287,6 +290,7 @@ class _Cell(_Weights, nnx.RNNCellBase):
 
         Rows where `mask` is false keep their carry; rows where `reset` is true start from zeros.
         """
+        inputs = as_float_array("inputs", inputs)
         (carry,), y = common.run_step(
             self, self.spec, self._params(), (carry,), inputs, mask=mask, reset=reset
         )
