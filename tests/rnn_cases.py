@@ -153,6 +153,10 @@ def layer(case, implementation, **options):
     )
 
 
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
 def inner(tree, other):
     """The inner product of two trees."""
     return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, tree, other)))

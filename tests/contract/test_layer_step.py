@@ -82,6 +82,19 @@ def test_step_takes_flat_parameters_under_vmap(implementation):
     cases.assert_close(jax.jit(step)(case.carry, case.inputs[:, 0]), (carry, outputs[:, 0]))
 
 
+@cases.on(None)
+@pytest.mark.parametrize("shared", [True, False], ids=["shared_weights", "ensemble"])
+def test_gradients_of_a_step_under_vmap(implementation, shared):
+    """A single step's weight gradients take a path of their own."""
+    members = [cases.draw(GRUSpec(3, 5), 4, 1, ["mask", "resets"], seed=seed) for seed in range(3)]
+    members = [m.replace(params=members[0].params) if shared else m for m in members]
+    members = [member.with_padding(np.nan) for member in members]
+    stacked = cases.stack(members).replace(**({"params": members[0].params} if shared else {}))
+    axes = cases.Case(stacked.spec, None if shared else 0, 0, 0, 0, 0)
+    got = jax.jit(jax.vmap(lambda case: scan_steps(case, implementation), (axes,)))(stacked)
+    cases.assert_outcome(got, cases.stack([cases.expected(member) for member in members]))
+
+
 @pytest.mark.parametrize("option", ["bidirectional", "reverse"])
 def test_step_refuses_a_spec_that_reads_the_future(option):
     case = cases.draw(GRUSpec(3, 5, **{option: True}))

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 import rnn_cases as cases
+from rnn_cases import stack
 
 import jax_rnn
 from jax_rnn import GRUSpec, LSTMSpec
@@ -21,10 +22,6 @@ def draw(seed=0, spec=SPEC, **options):
 
 def arguments(case):
     return case.params, case.inputs, case.carry
-
-
-def stack(trees):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def total(trees):
