@@ -2,8 +2,8 @@
 
 import jax
 import pytest
-
 import rnn_cases
+
 from jax_rnn import GRUSpec, LSTMSpec
 from jax_rnn._backends import choice
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-import jax_rnn
 from cudnn import stand_in
 from cudnn.real_library import wheels
+
+import jax_rnn
 from jax_rnn._backends import cudnn_algorithms, cudnn_calls
 from jax_rnn._backends.cudnn_calls import Algorithm, Buffers, Job
 
@@ -31,7 +31,9 @@ def draw_job(rng):
             jax_rnn.LSTMSpec(*sizes, bidirectional=both, cell_clip=rng.choice([None, 3.0])),
             jax_rnn.LSTMSpec(*sizes, bidirectional=both, proj_size=hidden // 2 or None),
             jax_rnn.GRUSpec(*sizes, bidirectional=both),
-            jax_rnn.ElmanSpec(*sizes, bidirectional=both, nonlinearity=rng.choice(["tanh", "relu"])),
+            jax_rnn.ElmanSpec(
+                *sizes, bidirectional=both, nonlinearity=rng.choice(["tanh", "relu"])
+            ),
         ]
     )
     steps, batch = rng.randint(1, 12), rng.choice([1, 1, 3, 8])
@@ -62,7 +64,9 @@ def main():
     jax.config.update("jax_enable_x64", True)
     ctypes.CDLL(str(wheels.library()))  # As JAX's plugin does, after which its bare name finds it.
     flags = (*wheels.include_flags(), "-Wl,--no-as-needed", str(wheels.library()), "-ldl")
-    adapter = stand_in.compile_library("no-device", [Path(__file__).with_name("no_device.cc")], *flags)
+    adapter = stand_in.compile_library(
+        "no-device", [Path(__file__).with_name("no_device.cc")], *flags
+    )
     runtime = stand_in.HostRuntime()
     runtime.libraries = (str(adapter), stand_in.host()._name)
     last_reserve = ctypes.c_size_t.in_dll(ctypes.CDLL(str(adapter)), "last_reserve_bytes")
@@ -80,7 +84,9 @@ def main():
             "error": error,
             "fallbacks": [int(count) for count in np.subtract(runtime.fallbacks(), before)],
             "ragged": buffers.lengths is not None,
-            "spare_bytes_per_row": cudnn_calls.reserve_bytes_per_row(job.spec, buffers.x.dtype, steps)
+            "spare_bytes_per_row": cudnn_calls.reserve_bytes_per_row(
+                job.spec, buffers.x.dtype, steps
+            )
             - last_reserve.value / batch,
             "cells": job.spec.num_cells,
         }
