@@ -4,7 +4,8 @@ These are building blocks for cells of your own. Each takes the `CellParams` of 
 layer of the spec's stack, and computes in the types that it is given.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +46,23 @@ class GRUGates(NamedTuple):
     h: jax.Array
 
 
-def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    product = x @ weight.T
-    return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
+_Product: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def _times_transposed(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return x @ weight.T
+
+
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    # For a single row, XLA would really transpose the weights, at every step of a caller's loop.
+    return jnp.inner(x, weight) if x.size == x.shape[-1] else _times_transposed(x, weight)
+
+
+def _linear(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None = None, product: _Product = _product
+) -> jax.Array:
+    sums = product(x, weight)
+    return sums if bias is None else sums + jnp.broadcast_to(bias, sums.shape)
 
 
 def _clip(x: jax.Array, bound: float | None) -> jax.Array:
@@ -97,11 +112,16 @@ def lstm_step(
 
 
 def _lstm_recur(
-    spec: LSTMSpec, params: CellParams, carry: LSTMCarry, from_x: jax.Array
+    spec: LSTMSpec,
+    params: CellParams,
+    carry: LSTMCarry,
+    from_x: jax.Array,
+    product: _Product = _product,
 ) -> tuple[LSTMCarry, jax.Array]:
     c, h = carry
-    gates = lstm_gates(spec, from_x + _linear(h, params.w_hh, params.b_hh), c, params.peephole)
-    h = gates.h if params.w_hr is None else _clip(_linear(gates.h, params.w_hr), spec.proj_clip)
+    from_h = _linear(h, params.w_hh, params.b_hh, product)
+    gates = lstm_gates(spec, from_x + from_h, c, params.peephole)
+    h = gates.h if params.w_hr is None else _clip(product(gates.h, params.w_hr), spec.proj_clip)
     return LSTMCarry(gates.c, h), h
 
 
@@ -120,19 +140,21 @@ def gru_gates(spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array
     return _gru_gates(spec, as_cell_params(spec, params), h, from_x)
 
 
-def _gru_gates(spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array) -> GRUGates:
+def _gru_gates(
+    spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array, product: _Product = _product
+) -> GRUGates:
     gate, activation = spec.gate_fn or jax.nn.sigmoid, spec.activation_fn or jnp.tanh
     x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
     if spec.reset_after:
-        h_r, h_z, h_n = jnp.split(_linear(h, params.w_hh, params.b_hh), 3, axis=-1)
+        h_r, h_z, h_n = jnp.split(_linear(h, params.w_hh, params.b_hh, product), 3, axis=-1)
         r = gate(x_r + h_r)
         n = activation(x_n + r * h_n)
     else:
         w_r, w_z, w_n = jnp.split(params.w_hh, 3)
         b_r, b_z, b_n = [None] * 3 if params.b_hh is None else jnp.split(params.b_hh, 3)
-        h_z = _linear(h, w_z, b_z)
-        r = gate(x_r + _linear(h, w_r, b_r))
-        n = activation(x_n + _linear(r * h, w_n, b_n))
+        h_z = _linear(h, w_z, b_z, product)
+        r = gate(x_r + _linear(h, w_r, b_r, product))
+        n = activation(x_n + _linear(r * h, w_n, b_n, product))
     z = gate(x_z + h_z)
     return GRUGates(r, z, n, (1 - z) * n + z * h)
 
@@ -146,9 +168,9 @@ def gru_step(
 
 
 def _gru_recur(
-    spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array
+    spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array, product: _Product = _product
 ) -> tuple[jax.Array, jax.Array]:
-    h = _gru_gates(spec, params, h, from_x).h
+    h = _gru_gates(spec, params, h, from_x, product).h
     return h, h
 
 
@@ -161,8 +183,12 @@ def elman_step(
 
 
 def _elman_recur(
-    spec: ElmanSpec, params: CellParams, h: jax.Array, from_x: jax.Array
+    spec: ElmanSpec,
+    params: CellParams,
+    h: jax.Array,
+    from_x: jax.Array,
+    product: _Product = _product,
 ) -> tuple[jax.Array, jax.Array]:
     activation = jnp.tanh if spec.nonlinearity == "tanh" else jax.nn.relu
-    h = activation(from_x + _linear(h, params.w_hh, params.b_hh))
+    h = activation(from_x + _linear(h, params.w_hh, params.b_hh, product))
     return h, h

@@ -44,16 +44,16 @@ def run(
     return jax.tree.map(lambda a: a.astype(given), (tuple(finals), xs.swapaxes(0, 1)))
 
 
-def _recur(spec: Spec, params: CellParams, carry: Any, from_x: jax.Array) -> Any:
+def _recur(spec: Spec, params: CellParams, carry: Any, from_x: jax.Array, product: Any) -> Any:
     if isinstance(spec, LSTMSpec):
-        return cells._lstm_recur(spec, params, carry, from_x)
+        return cells._lstm_recur(spec, params, carry, from_x, product)
     if isinstance(spec, ElmanSpec):
-        return cells._elman_recur(spec, params, carry, from_x)
-    return cells._gru_recur(spec, params, carry, from_x)
+        return cells._elman_recur(spec, params, carry, from_x, product)
+    return cells._gru_recur(spec, params, carry, from_x, product)
 
 
-def _step(spec: Spec, params: CellParams, carry: Any, x: jax.Array) -> Any:
-    return _recur(spec, params, carry, cells._linear(x, params.w_ih, params.b_ih))
+def _step(spec: Spec, params: CellParams, carry: Any, x: jax.Array, product: Any) -> Any:
+    return _recur(spec, params, carry, cells._linear(x, params.w_ih, params.b_ih, product), product)
 
 
 def _transposed(params: CellParams) -> CellParams:
@@ -66,7 +66,7 @@ def _transposed(params: CellParams) -> CellParams:
 
 def _one_step(spec: Spec, backward: bool, params: CellParams, carry: Any, *steps: Any) -> Any:
     """As from `step`, where a loop would only stop XLA from fusing."""
-    cell = functools.partial(_step, spec, params)
+    cell = functools.partial(_step, spec, params, product=cells._product)
     carry, y = guarded_step(cell, carry, *jax.tree.map(lambda a: a[0], steps))
     return carry, y[None]
 
@@ -89,7 +89,7 @@ def _scan(
         xs, step = _input_products(params, xs, mask), _recur
 
     def cell(state: Any, x: jax.Array) -> Any:
-        return step(spec, _transposed(flipped), state, x)
+        return step(spec, _transposed(flipped), state, x, cells._times_transposed)
 
     return scan_steps(cell, carry, xs, mask, restart, None, backward=backward)
 
@@ -117,7 +117,7 @@ def _late_gradients(spec: Spec, backward: bool, primals: Any, tangents: Any) -> 
             (from_x, offset), own = step, _transposed(flipped)
             if offset is not None:
                 own = own._replace(b_hh=offset if own.b_hh is None else own.b_hh[None] + offset)
-            new_state, y = _recur(spec, own, state, from_x)
+            new_state, y = _recur(spec, own, state, from_x, cells._times_transposed)
             return new_state, (y, state.h if isinstance(spec, LSTMSpec) else state)
 
         final, (ys, seen) = scan_steps(cell, carry, sums, mask, restart, None, backward=backward)

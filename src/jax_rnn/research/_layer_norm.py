@@ -91,13 +91,13 @@ def lstm_step(
     x: jax.Array,
 ) -> LSTMCarry:
     """Normalizes each product over all four gates, and the cell state on its way to `h`."""
-    from_x = _normalize(x @ params.w_ih.T, norm.scale_ih, params.b_ih, epsilon)
-    from_h = _normalize(carry.h @ params.w_hh.T, norm.scale_hh, params.b_hh, epsilon)
+    from_x = _normalize(cells._product(x, params.w_ih), norm.scale_ih, params.b_ih, epsilon)
+    from_h = _normalize(cells._product(carry.h, params.w_hh), norm.scale_hh, params.b_hh, epsilon)
     gates = cells.lstm_gates(spec, from_x + from_h, carry.c, params.peephole)
     activation = spec.activation_fn or jnp.tanh
     h = gates.o * activation(_normalize(gates.c, norm.scale_c, norm.bias_c, epsilon))
     if params.w_hr is not None:
-        h = cells._clip(h @ params.w_hr.T, spec.proj_clip)
+        h = cells._clip(cells._product(h, params.w_hr), spec.proj_clip)
     return LSTMCarry(gates.c, h)
 
 
@@ -119,7 +119,7 @@ def gru_update_and_candidate(
 
     def product(vector: jax.Array, side: Any, rows: slice) -> jax.Array:
         weight, scale, shift = jax.tree.map(lambda array: array[rows], side)
-        return _normalize(vector @ weight.T, scale, shift, epsilon)
+        return _normalize(cells._product(vector, weight), scale, shift, epsilon)
 
     r, z = jnp.split(gate(product(x, of_x, gates) + product(h, of_h, gates)), 2, axis=-1)
     from_h = (
