@@ -149,8 +149,8 @@ void GruBackward(const BackwardStep s) {
       s, JAX_RNN_UNIT_BODY {
         auto saved = [&](int index) { return Load(row.saved + index * s.hidden + u, lanes); };
         const Vec reset = saved(0), z = saved(1), n = saved(2), product = saved(3);
-        float* d_state = s.d_h + r * s.padded + u;
-        const Vec d_h = Load(d_state) + Load(row.d_output + u, lanes);
+        PrefetchSaved(row.saved + u, 4, s.hidden, s.ahead);
+        const Vec d_h = Receive(s, r, u, lanes);
         const Vec d_n = d_h * (1.0f - z) * (1.0f - n * n);
         const Vec d_z = d_h * (Load(row.previous_h + u, lanes) - n) * (z * (1.0f - z));
         const Vec d_r = d_n * product * (reset * (1.0f - reset));

@@ -10,10 +10,12 @@
 namespace jax_rnn {
 namespace {
 
-// One vector of dot products: Rows rows of a, from `row` on, with kLanes / Rows rows of b.
+constexpr int DotColumns(int rows) { return kLanes / (rows == 3 ? 4 : rows); }
+
+// One vector of dot products: Rows rows of a, from `row` on, with DotColumns(Rows) rows of b.
 template <int Rows>
 JAX_RNN_INLINE void DotTile(const Product& p, int64_t row, int64_t column) {
-  constexpr int Columns = kLanes / Rows;
+  constexpr int Columns = DotColumns(Rows);
   const float *a = p.a + row * p.a_row_stride, *b = p.b + column * p.b_stride;
   auto add_up = [&](int64_t columns) __attribute__((always_inline)) {
     Vec sum[kLanes] = {};
@@ -40,17 +42,21 @@ JAX_RNN_INLINE void DotTile(const Product& p, int64_t row, int64_t column) {
   }
 }
 
+template <int Rows>
+JAX_RNN_INLINE void DotTiles(const Product& p, int64_t row, int64_t column) {
+  for (int j = 0; j < kLanes; j += DotColumns(Rows)) DotTile<Rows>(p, row, column + j);
+}
+
 // Vectors run along the depth.
 void MultiplyByDots(const Product p) {
-  for (int64_t column = 0; column < p.columns; column += kLanes) {
+  const int64_t vectors = VectorsFor(p.columns);
+  for (int64_t index = 0; index < vectors; ++index) {
+    const int64_t column = (p.descending ? vectors - 1 - index : index) * kLanes;
     int64_t row = 0;
-    for (; row + 4 <= p.rows; row += 4) {
-      for (int j = 0; j < kLanes; j += kLanes / 4) DotTile<4>(p, row, column + j);
-    }
-    for (; row + 2 <= p.rows; row += 2) {
-      for (int j = 0; j < kLanes; j += kLanes / 2) DotTile<2>(p, row, column + j);
-    }
-    if (row < p.rows) DotTile<1>(p, row, column);
+    for (; row + 4 <= p.rows; row += 4) DotTiles<4>(p, row, column);
+    if (p.rows - row == 3) DotTiles<3>(p, row, column);
+    if (p.rows - row == 2) DotTiles<2>(p, row, column);
+    if (p.rows - row == 1) DotTiles<1>(p, row, column);
   }
 }
 
@@ -91,7 +97,8 @@ void MultiplyUnpacked(const Product& product, const Blocks& blocks, float* spare
     PackTransposed(product.a, product.a_row_stride, product.rows, 0, product.depth, padded_rows,
                    spare);
   }
-  for (int64_t block = 0; block < blocks.count; ++block) {
+  for (int64_t index = 0; index < blocks.count; ++index) {
+    const int64_t block = product.descending ? blocks.count - 1 - index : index;
     Product p = product;
     p.b += block * blocks.b_stride;
     p.start += block * blocks.c_stride;
