@@ -5,6 +5,7 @@
 //
 //   Arguments: inputs, mask, restarts; each direction's w_ih, w_hh, b_ih, b_hh, peephole, c, h.
 //   Backward's further arguments: outputs, d_outputs, saved; each direction's d_c, d_h.
+//     It never reads c, nor the outputs of a single gated step, so those may be left out.
 //   Forward's results: outputs, saved; each direction's c, h.
 //   Backward's results: each direction's d_inputs, the five parameters' gradients, d_c, d_h,
 //     d_sums, d_recurrent_sums.
@@ -94,8 +95,8 @@ class Buffers {
   }
 
   template <class Float>
-  State<Float> NextState(const Layer& l) {
-    return {Next("c", {l.groups, l.rows, l.hidden}, RequiredIf(l.cell == Cell::kLstm)),
+  State<Float> NextState(const Layer& l, Need c = Need::kRequired) {
+    return {Next("c", {l.groups, l.rows, l.hidden}, l.cell == Cell::kLstm ? c : Need::kAbsent),
             Next("h", {l.groups, l.rows, l.hidden})};
   }
 
@@ -136,7 +137,7 @@ Parameters<Float> NextParameters(Buffers<List>& buffers, const Layer& l, int64_t
 }
 
 // Completes a layer that holds only its options.
-void ReadLayer(Arguments& arguments, Layer& l) {
+void ReadLayer(Arguments& arguments, Need c, Layer& l) {
   const auto sizes = arguments.PeekSizes("inputs", 4);
   l.groups = sizes[0];
   l.rows = sizes[l.time_major ? 2 : 1];
@@ -156,12 +157,13 @@ void ReadLayer(Arguments& arguments, Layer& l) {
   for (int d = 0; d < l.directions; ++d) {
     l.parameters[d] =
         NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired, peephole);
-    l.initial[d] = arguments.NextState<const float>(l);
+    l.initial[d] = arguments.NextState<const float>(l, c);
   }
 }
 
 template <bool Save>
-void RunForward(const Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+void RunForward(Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+  ReadLayer(arguments, Need::kRequired, l);
   ForwardBuffers buffers;
   buffers.outputs = results.NextSteps("outputs", l, l.directions * l.hidden);
   buffers.saved = results.NextSaved(l, Save);
@@ -171,9 +173,11 @@ void RunForward(const Layer& l, Arguments& arguments, Results& results, const Th
   Forward(l, buffers, threads);
 }
 
-void RunBackward(const Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+void RunBackward(Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+  ReadLayer(arguments, Need::kOptional, l);
   BackwardBuffers buffers;
-  buffers.outputs = arguments.NextSteps("outputs", l, l.directions * l.hidden);
+  const Need outputs = l.steps > 1 || SavedCount(l.cell) == 0 ? Need::kRequired : Need::kOptional;
+  buffers.outputs = arguments.NextSteps("outputs", l, l.directions * l.hidden, outputs);
   buffers.d_outputs = arguments.NextSteps("d_outputs", l, l.directions * l.hidden, Need::kOptional);
   buffers.saved = arguments.NextSaved(l, true);
   const bool for_inputs = results.NextIsPresent();
@@ -222,7 +226,6 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
     layer.cell_clip = cell_clip;
     Arguments arguments(argument_list, present_arguments);
     Results results(result_list, present_results);
-    ReadLayer(arguments, layer);
     Run(layer, arguments, results, ThreadsOf(pool));
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {

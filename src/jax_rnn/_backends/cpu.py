@@ -240,21 +240,24 @@ class _CpuKernel(Kernel):
         spec, (groups, rows, steps, _) = call.spec, operands.inputs.shape
         matrices_in_xla = for_weights and _xla_forms_matrix_gradients(spec, rows, steps)
 
-        extra = [_in_memory_order(call, steps) for steps in (outputs, cotangents.outputs)]
+        # What the kernel does not read is left out, so that a scan over `step` need not keep it.
+        needed = outputs if steps > 1 or not residuals else None
+        without_c = operands._replace(carry=tuple(_state_arrays(operands.carry)[1::2]))
+        extra = [_in_memory_order(call, steps) for steps in (needed, cotangents.outputs)]
         extra += [residuals[0] if residuals else None, *_state_arrays(cotangents.carry)]
         inputs = _in_memory_order(call, operands.inputs)
         sums = _floats(*inputs.shape[:-1], spec.num_gates * spec.hidden_size)
         results = []
-        for params, carry in zip(operands.weights, operands.carry, strict=True):
+        for params, state in zip(operands.weights, operands.carry, strict=True):
             wanted = params._replace(w_ih=None, w_hh=None) if matrices_in_xla else params
             types = jax.tree.map(
                 lambda a: _floats(groups, *a.shape[1:]) if for_weights else None, wanted
             )
             # The directions run at once, so each writes the inputs' gradient to its own buffer.
-            results += [inputs if for_inputs else None, *_cell_arrays(types, carry)]
+            results += [inputs if for_inputs else None, *_cell_arrays(types, state)]
             results.append(sums if matrices_in_xla else None)
             results.append(sums if matrices_in_xla and isinstance(spec, GRUSpec) else None)
-        values = _launch("jax_rnn_cpu_backward", call, operands, extra, results)
+        values = _launch("jax_rnn_cpu_backward", call, without_c, extra, results)
 
         weights, shares, states = [], [], []
         for direction in range(spec.num_directions):
