@@ -13,7 +13,7 @@ import jax
 Run: TypeAlias = Callable[[], Any]  # Returns once the result is ready.
 Name = TypeVar("Name")
 
-_ROUNDS = 3
+_ROUNDS = 5
 _ROUND_SECONDS = 0.1
 _SETTLE_SECONDS = 0.03  # For the previous contestant's threads to stop spinning.
 

@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     dtype: str
 
 
-def draw_layout(random, implementation, *, largest=(14, 9, 40)):
+def draw_layout(random, implementation, *, largest=(14, 18, 40)):
     """A layout that `implementation` serves, up to `largest` in (batch, time, features)."""
     batch, time, width = largest
     inputs, hidden = random.randint(1, width), random.randint(1, width)

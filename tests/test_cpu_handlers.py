@@ -80,6 +80,15 @@ def test_buffers_are_counted(calls):
     assert_refused("too many", TARGETS[0], arguments, results + results[:1], attributes)
 
 
+def test_the_backward_pass_of_several_steps_needs_the_outputs(calls):
+    arguments, results, attributes = calls[TARGETS[2]]
+    bit = 1 << (3 + 7 * SPEC.num_directions)
+    index = (int(attributes["arguments"]) & (bit - 1)).bit_count()
+    without = arguments[:index] + arguments[index + 1 :]
+    attributes = {**attributes, "arguments": attributes["arguments"] - bit}
+    assert_refused("outputs is missing", TARGETS[2], without, results, attributes)
+
+
 @pytest.mark.parametrize(
     "name, value, message",
     [

@@ -32,7 +32,7 @@ import rnn_fuzz  # noqa: E402
 CHECKS = ("cases", "training", "huge")
 CASES_A_LAYOUT = 50  # Compiling costs as much as this many calls.
 # The most rows, steps and features of a layout, and how many small cases one of its cases costs.
-REACHES = [((14, 9, 70), 1)] * 7 + [((150, 3, 20), 10), ((3, 400, 20), 10), ((4, 4, 400), 10)]
+REACHES = [((14, 18, 70), 1)] * 7 + [((150, 3, 20), 10), ((3, 400, 20), 10), ((4, 20, 400), 10)]
 MOST_GROWTH_MIB = 4  # A leak of half a kilobyte a step passes it in 10,000 steps.
 HUGE_NEEDS_GIB = 10
 

@@ -16,8 +16,13 @@ constexpr double kExchangeByte = 0.12;             // Reading what another core 
 constexpr double kMeeting = 250, kEachGuest = 30;  // A team's meeting after a step.
 constexpr double kWake = 12000, kEachWake = 1500;  // Getting the pool's threads to work.
 
-// Packing pays once the weights are read more often than this.
-constexpr int64_t kFewSteps = 2;
+// Whether packing would cost more than it saves. Forward it transposes, and so costs more, most of
+// all when the copy overflows the core's own cache.
+bool AreFew(Pass pass, double steps, double row_steps, double weight_bytes) {
+  if (steps <= 2) return true;
+  const int most_steps = weight_bytes <= kOwnCacheBytes ? 8 : 16;
+  return pass == Pass::kForward && steps <= most_steps && row_steps <= 128;
+}
 
 }  // namespace
 
@@ -29,11 +34,12 @@ Plan::Plan(const Layer& layer, Pass pass, const Threads& threads)
   ChooseSplit(pass, threads);
   const int64_t part_rows = CeilDivide(layer.rows, parts);
   cohort_rows = CeilDivide(part_rows, CeilDivide(part_rows, Cohort::kMostRows));
-  few_steps = CeilDivide(part_rows, cohort_rows) * sequences.longest() <= kFewSteps;
+  const double weight_bytes = 4.0 * gates * layer.hidden * (layer.input + layer.hidden) / slices;
+  few_steps = AreFew(pass, CeilDivide(part_rows, cohort_rows) * sequences.longest(),
+                     part_rows * sequences.longest(), weight_bytes);
 
   // Weights that fit the cache want a short block, which leaves them there. Larger ones are
   // streamed anew for each block, and a weight gradient is read and written for each.
-  const double weight_bytes = 4.0 * gates * layer.hidden * (layer.input + layer.hidden) / slices;
   const bool fit = weight_bytes <= kOwnCacheBytes;
   const int64_t wanted = pass == Pass::kForward ? (fit ? 48 : 256) : (fit ? 128 : 384);
   block_rows = std::max(cohort_rows, std::min(wanted, cohort_rows * sequences.longest()));
@@ -96,8 +102,8 @@ double Plan::Nanoseconds(Pass pass, int threads, int parts, int slices) const {
   double time = std::max(per_depth * layer.hidden, reading) + reading / 4;
   time += per_depth * (backward ? 2 * layer.input + layer.hidden : layer.input);
   time += row_steps * vectors * kVectorGate;
-  time +=
-      weight_bytes * kPackByte * (backward && parts > 1 ? 3 : 1) * (steps <= kFewSteps ? 0.25 : 1);
+  time += weight_bytes * kPackByte * (backward && parts > 1 ? 3 : 1) *
+          (AreFew(pass, steps, row_steps, weight_bytes) ? 0.25 : 1);
   if (slices > 1) {
     const double exchanged = 4.0 * layer.hidden * (backward ? gates : 1) * (slices - 1) / slices;
     time += steps * (kMeeting + kEachGuest * slices) + row_steps * exchanged * kExchangeByte;

@@ -127,7 +127,7 @@ import jax, jax.numpy as jnp, numpy as np, jax_rnn
 # The kernel packs a copy of these 144 MiB of weights, and XLA itself needs next to nothing.
 spec = jax_rnn.ElmanSpec(1, 6144, bias=False, nonlinearity="relu")
 params = (jax_rnn.CellParams(jnp.ones((6144, 1)), jnp.zeros((6144, 6144))),)
-inputs = jnp.ones((16, 4, 1))
+inputs = jnp.ones((2, 20, 1))
 run = jax.jit(lambda *args: jax_rnn.rnn(spec, *args, implementation="cpu")[1])
 run = run.lower(params, inputs).compile()
 jax.block_until_ready(params)

@@ -1,7 +1,8 @@
 """Sizes below, on and across the CPU kernel's edges, in each instruction set and split of work.
 
-Vectors hold 4, 8 or 16 floats, strips up to 64 columns and tiles 1 to 12 rows. The kernel also
-changes strategy with few steps, many rows, long sequences and wide layers.
+Vectors hold 4, 8 or 16 floats, strips up to 64 columns and tiles 1 to 24 rows. The kernel also
+changes strategy with many rows, long sequences and wide layers, and packs its weights only past a
+number of steps: 2 backward, and up to 16 forward.
 """
 
 import concurrent.futures
@@ -35,10 +36,16 @@ EDGES = [
     (25, 2, 65, 65),
     (128, 2, 3, 9),
     (131, 3, 7, 20),
+    (3, 17, 5, 7),
+    (4, 18, 17, 16),
+    (11, 17, 31, 33),
+    (13, 17, 64, 63),
+    (25, 17, 63, 65),
     (1, 700, 3, 18),
     (9, 90, 6, 5),
     (1, 2, 33, 321),
     (7, 4, 530, 307),
+    (2, 17, 1030, 70),
 ]
 # threads, and how many of them share one sequence by hidden units
 SPLITS = [(None, None), (1, 1), (2, 1), (2, 2), (3, 3), (6, 2), (7, 1), (64, 1), (64, 4), (64, 64)]

@@ -93,7 +93,7 @@ struct VectorKernels {
   void (*multiply)(const Product&);
   // The same with b as it lies in a weight matrix, [columns][depth], once for each block. It needs
   // a_depth_stride 1, a start, and rows of c in whole vectors. `spare` has room for a, with its
-  // rows counted in whole vectors.
+  // rows counted in whole vectors and its depth in fours.
   void (*multiply_unpacked)(const Product&, const Blocks&, float* spare);
 
   // Writes row `index` of a packed [depth][columns].

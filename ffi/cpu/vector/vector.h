@@ -104,46 +104,71 @@ JAX_RNN_INLINE Vec Clamp(Vec x, float low, float high) {
 #endif
 }
 
-// Lanes of `a` and `b` in turn, from lane First on.
-template <int First, int... Lane>
-JAX_RNN_INLINE Vec Interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+template <int (*Source)(int), int... Lane>
+JAX_RNN_INLINE Vec Shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Source(Lane)...);
 #else
-  return __builtin_shuffle(a, b, Bits{(First + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Bits{Source(Lane)...});
 #endif
 }
-JAX_RNN_INLINE Vec InterleaveLow(Vec a, Vec b) {
-  return Interleave<0>(a, b, std::make_integer_sequence<int, kLanes>());
-}
-JAX_RNN_INLINE Vec InterleaveHigh(Vec a, Vec b) {
-  return Interleave<kLanes / 2>(a, b, std::make_integer_sequence<int, kLanes>());
+
+template <int Run, int Part, int Half>
+constexpr int InterleavedLane(int lane) {
+  const int run = lane % Part / Run;
+  return lane / Part * Part + Half * Part / 2 + run / 2 * Run + lane % Run + run % 2 * kLanes;
 }
 
-JAX_RNN_INLINE void Transpose(Vec (&square)[kLanes]) {
-  JAX_RNN_UNROLL
-  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    Vec mixed[kLanes];
+// Within each Part lanes, takes runs of Run lanes from `a` and `b` in turn: from their first
+// halves if Half is 0, and their second if it is 1.
+template <int Half, int Run = 1, int Part = kLanes>
+JAX_RNN_INLINE Vec Interleave(Vec a, Vec b) {
+  return Shuffle<InterleavedLane<Run, Part, Half>>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+// With fewer vectors than lanes, the elements are runs of lanes.
+template <int Size>
+JAX_RNN_INLINE void Transpose(Vec (&square)[Size]) {
+  if constexpr (Size > 1) {
     JAX_RNN_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = InterleaveLow(square[i], square[i + kLanes / 2]);
-      mixed[2 * i + 1] = InterleaveHigh(square[i], square[i + kLanes / 2]);
+    for (int round = 0; round < __builtin_ctz(Size); ++round) {
+      Vec mixed[Size];
+      JAX_RNN_UNROLL
+      for (int i = 0; i < Size / 2; ++i) {
+        mixed[2 * i] = Interleave<0, kLanes / Size>(square[i], square[i + Size / 2]);
+        mixed[2 * i + 1] = Interleave<1, kLanes / Size>(square[i], square[i + Size / 2]);
+      }
+      JAX_RNN_UNROLL
+      for (int i = 0; i < Size; ++i) square[i] = mixed[i];
     }
-    JAX_RNN_UNROLL
-    for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
 }
 
-// Lane i of the result is the sum of square[i].
-template <int Half = kLanes / 2>
-JAX_RNN_INLINE Vec SumEach(Vec (&square)[kLanes]) {
+// Lane i of each Size lanes of the result is the sum of those Size lanes of vectors[i].
+template <int Size, int Half = Size / 2>
+JAX_RNN_INLINE Vec SumEach(Vec* vectors) {
   JAX_RNN_UNROLL
   for (int i = 0; i < Half; ++i) {
-    const Vec a = square[i], b = square[i + Half];
-    square[i] = InterleaveLow(a, b) + InterleaveHigh(a, b);
+    const Vec a = vectors[i], b = vectors[i + Half];
+    vectors[i] = Interleave<0, 1, Size>(a, b) + Interleave<1, 1, Size>(a, b);
   }
-  if constexpr (Half > 1) return SumEach<Half / 2>(square);
-  return square[0];
+  if constexpr (Half > 1) return SumEach<Size, Half / 2>(vectors);
+  return vectors[0];
+}
+
+// A quad is four floats.
+constexpr int kQuads = kLanes / 4;
+constexpr int LaneInQuad(int lane) { return lane % 4; }
+
+// The quad at `from`, all along a vector. It reads only `count` floats; the others are zero.
+JAX_RNN_INLINE Vec BroadcastQuad(const float* from, int64_t count) {
+#if defined(__AVX512F__)
+  if (count == 4) return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
+#elif defined(__AVX2__)
+  if (count == 4) return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+#endif
+  const Vec quad = Load(from, count);
+  return Shuffle<LaneInQuad>(quad, quad, std::make_integer_sequence<int, kLanes>());
 }
 
 }  // namespace
