@@ -1,5 +1,5 @@
 # Each target sets up what it needs, in .venv or, if that includes other frameworks, .venv-peers.
-# Pass options in ARGS: make demo ARGS="colonel", make test ARGS="-k dropout".
+# Pass options in ARGS: make demo ARGS="quokka", make test ARGS="-k dropout".
 
 PYTHON ?= python3
 ARGS ?=
@@ -14,6 +14,8 @@ SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
 	bench bench-features bench-memory notebooks soak gpu-check clean
 
+# XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
+demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 demo: .venv/.package
 	$(BIN)/python examples/pronounce.py $(ARGS)
 

@@ -30,7 +30,7 @@ except ModuleNotFoundError as missing:
     sys.exit(f"This example needs {missing.name}: in the checkout, pip install '.[examples]'")
 
 OUT = Path(__file__).resolve().parent.parent / "out"
-FULL = {"model": OUT / "pronounce.npz", "epochs": 6, "units": 128, "max_words": None}
+FULL = {"model": OUT / "pronounce.npz", "epochs": 5, "units": 128, "max_words": None}
 QUICK = {"model": OUT / "pronounce-quick.npz", "epochs": 3, "units": 32, "max_words": 8000}
 BATCH_SIZE = 128
 SEARCH_BATCH_SIZE = 128
