@@ -132,7 +132,7 @@ def measure(case: Case, dtype: str, gradient: bool, absent: dict[str, str]) -> d
         if not gradient:
             _check_outputs(name, outputs, expected)
         runs[name] = run
-    return timing.race(runs)
+    return timing.race(runs, rounds=3)
 
 
 def main() -> None:

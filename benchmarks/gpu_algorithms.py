@@ -34,7 +34,7 @@ def compare_algorithms(dtype: str, hidden: int, batch: int, training: bool, step
             continue
         if algorithm == Algorithm.STANDARD or runtime.fallbacks() == before:
             runs[algorithm] = run
-    times = timing.race(runs) if len(runs) > 1 else {}
+    times = timing.race(runs, rounds=3) if len(runs) > 1 else {}
     candidates = cudnn_algorithms.candidates(spec, buffers.x.dtype, False, runtime.gpus)
     winners = (
         a for a in candidates if a in runs and cudnn_algorithms.wins(a, spec, batch, training)
@@ -54,7 +54,7 @@ def compare_with_scan(case: Case) -> None:
         )
         for name in ("cudnn", "xla")
     }
-    timing.print_row([case, *timing.race(runs).values()])
+    timing.print_row([case, *timing.race(runs, rounds=3).values()])
 
 
 def main() -> None:

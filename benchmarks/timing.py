@@ -13,7 +13,6 @@ import jax
 Run: TypeAlias = Callable[[], Any]  # Returns once the result is ready.
 Name = TypeVar("Name")
 
-_ROUNDS = 5
 _ROUND_SECONDS = 0.1
 _SETTLE_SECONDS = 0.03  # For the previous contestant's threads to stop spinning.
 
@@ -35,14 +34,14 @@ def _median_seconds(run: Run) -> float:
     return statistics.median(times)
 
 
-def race(contestants: Mapping[Name, Run]) -> dict[Name, float]:
+def race(contestants: Mapping[Name, Run], rounds: int = 5) -> dict[Name, float]:
     """Each contestant's milliseconds: the median call of its best round, taking rounds in turn.
 
     One that is over twice as slow as another way of running the same thing sits out later rounds.
     Ways of running one thing have names `(thing, way)`.
     """
     best = {name: _median_seconds(run) for name, run in contestants.items()}
-    for _ in range(_ROUNDS - 1):
+    for _ in range(rounds - 1):
         for name, run in contestants.items():
             ways = [t for other, t in best.items() if _thing(other) == _thing(name)]
             if best[name] <= 2 * min(ways):
