@@ -47,8 +47,9 @@ class ForwardStream {
       s.sums_stride = SpreadStride(s.columns);
       s.w_ih = scratch.Take(plan.few_steps ? 0 : layer.input, s.columns);
       s.w_hh = scratch.Take(plan.few_steps ? 0 : layer.hidden, s.columns);
-      s.spare = scratch.Take(plan.few_steps ? std::max(layer.input, layer.hidden) + 3 : 0,
-                             plan.block_rows + plan.kernels.lanes);
+      const int64_t depth_in_fours = 4 * CeilDivide(std::max(layer.input, layer.hidden), 4);
+      s.spare =
+          scratch.Take(plan.few_steps ? depth_in_fours : 0, plan.block_rows + plan.kernels.lanes);
       s.bias = scratch.Take(s.columns);
       s.recurrent_bias = scratch.Take(s.columns);
       s.inputs = scratch.Take(plan.block_rows, SpreadStride(layer.input));

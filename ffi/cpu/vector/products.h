@@ -105,21 +105,29 @@ TileFunction TileFor(int64_t rows, int64_t vectors, std::integer_sequence<int, I
   return table[(vectors - 1) * kMostTileRows + rows - 1];
 }
 
-// Runs tiles of nearly equal height down `rows` rows, since a last short one would be slow.
-void MultiplyStrip(Tile tile, int rows, int vectors) {
-  const int most = TileRows(vectors), tiles = (rows + most - 1) / most;
-  const int low = rows / tiles, taller = rows % tiles;
-  const int lines = (vectors * kLanes + kLineFloats - 1) / kLineFloats;
-  if (tiles == 1) tile.ahead = reinterpret_cast<uintptr_t>(tile.b);  // No time to spare.
-  for (int index = 0; index < tiles; ++index) {
+// Cuts `rows` into tiles of nearly equal height, since a last short one would be slow, and calls
+// `body(index, first_row, height)` for each.
+template <class Body>
+JAX_RNN_INLINE void ForEachTile(int rows, int most, Body body) {
+  const int tiles = (rows + most - 1) / most, low = rows / tiles, taller = rows % tiles;
+  for (int index = 0, first = 0; index < tiles; ++index) {
     const int height = low + (index < taller);
+    body(index, first, height);
+    first += height;
+  }
+}
+
+void MultiplyStrip(Tile tile, int rows, int vectors) {
+  const int most = TileRows(vectors), lines = (vectors * kLanes + kLineFloats - 1) / kLineFloats;
+  if (rows <= most) tile.ahead = reinterpret_cast<uintptr_t>(tile.b);  // No time to spare.
+  ForEachTile(rows, most, [&](int index, int, int height) {
     TileFor(height, vectors,
             std::make_integer_sequence<int, kStripVectors * kMostTileRows>())(tile);
     tile.a += height * tile.a_row_stride;
     tile.c += height * tile.c_stride;
     if (tile.start) tile.start += height * tile.start_stride;
     if (index + 1 < lines) tile.ahead += tile.depth * kLineFloats * sizeof(float);
-  }
+  });
 }
 
 void MultiplyInStrips(const Product& p) {

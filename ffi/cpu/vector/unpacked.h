@@ -65,17 +65,11 @@ void MultiplyByDots(const Product p) {
 // A tile holds four sums and one factor for each of its vectors of rows, and one weight.
 constexpr int kMostQuadVectors = (kRegisters - 1) / 5;
 
-// Calls `body(row, vectors)` for tiles of nearly equal height.
+// Calls `body(row, vectors)` for each tile.
 template <class Body>
 JAX_RNN_INLINE void ForEachQuadTile(int64_t rows, Body body) {
-  const int vectors = (rows + kQuads - 1) / kQuads;
-  const int tiles = (vectors + kMostQuadVectors - 1) / kMostQuadVectors;
-  const int low = vectors / tiles, taller = vectors % tiles;
-  for (int index = 0, row = 0; index < tiles; ++index) {
-    const int height = low + (index < taller);
-    body(row, height);
-    row += height * kQuads;
-  }
+  ForEachTile((rows + kQuads - 1) / kQuads, kMostQuadVectors,
+              [&](int, int first, int vectors) { body(first * kQuads, vectors); });
 }
 
 constexpr int64_t InWholeQuads(int64_t floats) { return (floats + 3) / 4 * 4; }

@@ -60,6 +60,7 @@ def _transposed(params: CellParams) -> CellParams:
     """XLA multiplies by `[in, out]` matrices far faster, and would transpose ours at every step.
 
     So a loop's matrices are transposed before it and again inside it, which cancels the cell's own.
+    The loop passes `cells._times_transposed`, since the default has none to cancel for one row.
     """
     return jax.tree.map(jnp.transpose, params)
 
