@@ -25,7 +25,7 @@ struct WeightColumns {
 struct SliceSpace {
   WeightColumns w_hh, w_ih;
   float *d_h, *d_c;  // [cohort_rows][units.padded]
-  float* factors;    // A block's inputs or previous outputs, packed.
+  float* operands;   // A block's inputs or previous outputs, packed.
   float* d_inputs;   // [block_rows][features.padded]
   // [block_rows][gates * hidden], shared by the team. They differ only for a GRU.
   float *d_sums, *d_recurrent_sums;
@@ -51,6 +51,7 @@ class BackwardStream {
         spaces_(spaces),
         d_parameters_(d_parameters),
         d_inputs_(buffers.d_inputs[stream.direction]),
+        factors_(buffers.factors[stream.direction]),
         zeros_(zeros),
         sums_(plan.gates * layer_.hidden),
         sums_stride_(SpreadStride(sums_)) {}
@@ -74,7 +75,7 @@ class BackwardStream {
       s.w_ih = columns(buffers.d_inputs[0] ? layer.input : 0, slice);
       s.d_h = scratch.Take(plan.cohort_rows, s.units().padded);
       s.d_c = scratch.Take(plan.cohort_rows, s.units().padded);
-      s.factors = scratch.Take(plan.block_rows, SpreadStride(std::max(layer.input, layer.hidden)));
+      s.operands = scratch.Take(plan.block_rows, SpreadStride(std::max(layer.input, layer.hidden)));
       s.d_inputs = scratch.Take(plan.block_rows, s.features().padded);
       s.d_sums = d_sums;
       s.d_recurrent_sums = d_recurrent_sums;
@@ -102,9 +103,7 @@ class BackwardStream {
           const SliceSpace& s = spaces_[slice];
           PassBack(s, cohort, block.begin, later_offset);
           AddParameterGradients(s, cohort, block, written);
-          HandOut(s, cohort, block, s.d_sums, buffers_.d_sums[stream_.direction]);
-          HandOut(s, cohort, block, s.d_recurrent_sums,
-                  buffers_.d_recurrent_sums[stream_.direction]);
+          if (factors_) HandOutFactors(s, cohort, block);
           if (s.features().count > 0) WriteInputGradients(s, cohort, block);
         });
         written = true;
@@ -168,6 +167,9 @@ class BackwardStream {
       const int64_t at = cohort.row(r) * layer_.hidden + units.first;
       CopyPadded(d_final.h + at, units, s.d_h + r * units.padded);
       if (d_final.c) CopyPadded(d_final.c + at, units, s.d_c + r * units.padded);
+    }
+    if (factors_ && &s == spaces_) {
+      cohort.ZeroSkipped(factors_, FactorsWidth(layer_), 0, FactorsWidth(layer_));
     }
     if (s.features().count == 0) return;
     cohort.ZeroSkipped(d_inputs_, layer_.input, s.features().first, s.features().count);
@@ -252,7 +254,7 @@ class BackwardStream {
                    Factor factor) const {
     if (d_matrix) {
       ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
-        plan_.kernels.pack_row(factor(r, k), index, block.rows, width, s.factors);
+        plan_.kernels.pack_row(factor(r, k), index, block.rows, width, s.operands);
       });
     }
     // With all the units, the gates' rows follow one another.
@@ -261,7 +263,7 @@ class BackwardStream {
     for (int64_t run = 0; run < runs; ++run) {
       const int64_t row = run * layer_.hidden + s.units().first;
       if (float* const result = Offset(d_matrix, row * width)) {
-        plan_.kernels.multiply({rows, width, block.rows, d_sums + row, 1, sums_stride_, s.factors,
+        plan_.kernels.multiply({rows, width, block.rows, d_sums + row, 1, sums_stride_, s.operands,
                                 0, written ? result : nullptr, width, result, width});
       }
       if (d_bias) {
@@ -280,14 +282,21 @@ class BackwardStream {
                 });
   }
 
-  void HandOut(const SliceSpace& s, const Cohort& cohort, const Block& block, const float* d_sums,
-               float* result) const {
-    if (!result) return;
+  void HandOutFactors(const SliceSpace& s, const Cohort& cohort, const Block& block) const {
+    const Span& units = s.units();
     ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
-      float* const to = result + cohort.Position(r, cohort.Time(r, k)) * sums_;
-      for (int64_t first = s.units().first; first < sums_; first += layer_.hidden) {
-        std::copy_n(d_sums + index * sums_stride_ + first, s.units().count, to + first);
+      const int64_t position = cohort.Position(r, cohort.Time(r, k));
+      float* const for_w_ih = factors_ + position * FactorsWidth(layer_);
+      float* const for_w_hh = for_w_ih + sums_ + layer_.input;
+      for (int64_t first = units.first; first < sums_; first += layer_.hidden) {
+        const int64_t from = index * sums_stride_ + first;
+        std::copy_n(s.d_sums + from, units.count, for_w_ih + first);
+        std::copy_n(s.d_recurrent_sums + from, units.count, for_w_hh + first);
       }
+      std::copy_n(PreviousH(cohort, r, k) + units.first, units.count,
+                  for_w_hh + sums_ + units.first);
+      if (&s != spaces_) return;
+      std::copy_n(layer_.inputs + position * layer_.input, layer_.input, for_w_ih + sums_);
     });
   }
 
@@ -308,6 +317,7 @@ class BackwardStream {
   const SliceSpace* spaces_;
   const Parameters<float> d_parameters_;
   float* const d_inputs_;
+  float* const factors_;
   const float* const zeros_;
   const int64_t sums_, sums_stride_;
 };

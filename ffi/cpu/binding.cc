@@ -8,7 +8,7 @@
 //     It never reads c, nor the outputs of a single gated step, so those may be left out.
 //   Forward's results: outputs, saved; each direction's c, h.
 //   Backward's results: each direction's d_inputs, the five parameters' gradients, d_c, d_h,
-//     d_sums, d_recurrent_sums.
+//   factors.
 
 #include <algorithm>
 #include <atomic>
@@ -188,9 +188,7 @@ void RunBackward(Layer& l, Arguments& arguments, Results& results, const Threads
     buffers.d_parameters[d] =
         NextParameters<float>(results, l, l.groups, Need::kOptional, peephole);
     buffers.d_initial[d] = results.NextState<float>(l);
-    const int64_t sums = GateCount(l.cell) * l.hidden;
-    buffers.d_sums[d] = results.NextSteps("d_sums", l, sums, Need::kOptional);
-    buffers.d_recurrent_sums[d] = results.NextSteps("d_recurrent_sums", l, sums, Need::kOptional);
+    buffers.factors[d] = results.NextSteps("factors", l, FactorsWidth(l), Need::kOptional);
   }
   arguments.CheckEnd();
   results.CheckEnd();

@@ -53,6 +53,10 @@ struct Layer {
   State<const float> initial[2];
 };
 
+constexpr int64_t FactorsWidth(const Layer& layer) {
+  return (2 * GateCount(layer.cell) + 1) * layer.hidden + layer.input;
+}
+
 struct ForwardBuffers {
   float* outputs = nullptr;  // By step, directions * hidden wide.
   float* saved = nullptr;    // [groups][rows][directions][steps][SavedCount][hidden], or null.
@@ -67,10 +71,9 @@ struct BackwardBuffers {
 
   float* d_inputs[2] = {};            // Each direction's share, or null if unwanted.
   Parameters<float> d_parameters[2];  // One set for each group. Null where unwanted.
-  // For a caller that forms the matrices' gradients itself, or null: the cotangents of the products
-  // with w_ih and with w_hh. By step, gates * hidden wide, and not written at skipped steps.
-  float* d_sums[2] = {};
-  float* d_recurrent_sums[2] = {};
+  // For a caller that forms the matrices' gradients itself, or null. By step, and zero at skipped
+  // steps: the cotangent of the product with w_ih, then x, then the same for w_hh, then h.
+  float* factors[2] = {};
   State<float> d_initial[2];
 };
 

@@ -2,7 +2,8 @@
 
 Vectors hold 4, 8 or 16 floats, strips up to 64 columns and tiles 1 to 24 rows. The kernel also
 changes strategy with many rows, long sequences and wide layers, and packs its weights only past a
-number of steps: 2 backward, and up to 16 forward.
+number of steps: 2 backward, and up to 16 forward. For one step of up to 16 rows, XLA forms the
+matrices' gradients.
 """
 
 import concurrent.futures
@@ -27,6 +28,7 @@ EDGES = [
     (2, 4, 4, 4),
     (3, 3, 5, 7),
     (8, 1, 8, 8),
+    (16, 1, 5, 35),
     (33, 1, 9, 19),
     (5, 2, 15, 15),
     (4, 6, 17, 16),

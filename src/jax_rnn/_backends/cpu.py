@@ -18,6 +18,7 @@ from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 
 _TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
 _MAX_THREADS = 256
+_MOST_OUTER_PRODUCTS = 16  # With more rows, the kernel's own product is faster.
 # As in ffi/cpu/layer.h.
 _LSTM, _GRU, _TANH, _RELU = range(4)
 _SAVED_VECTORS = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
@@ -144,28 +145,21 @@ def _launch(
     return [None if result is None else next(values) for result in results]
 
 
-def _xla_forms_matrix_gradients(spec: Spec, rows: int, steps: int) -> bool:
-    """For one step of few rows, these gradients cost little but their writing.
+def _add_matrix_gradients(spec: Spec, gradients: CellParams, factors: jax.Array) -> CellParams:
+    """Completes a single step's gradients from the kernel's `factors`, `[G, B, 1, *]`.
 
-    A scan over `step` then adds them up. XLA fuses that sum with one row's outer product, and keeps
-    matrices too large for one core's cache on the cores that wrote them.
+    A scan over `step` adds these up. XLA fuses outer products with that sum, so it passes over the
+    matrices once, but not a `dot`. The kernel copies x and h into `factors` because the fusion is
+    not vectorized if it also holds the scan's slicing of them.
     """
-    weight_bytes = 4 * spec.num_gates * spec.hidden_size * (spec.input_size + spec.hidden_size)
-    return steps == 1 and (rows == 1 or (rows <= 32 and weight_bytes > 2**20))
-
-
-def _add_matrix_gradients(
-    operands: Operands, direction: int, gradients: CellParams, d_sums: Any, d_recurrent_sums: Any
-) -> CellParams:
-    """Completes a single step's gradients, given the cotangents of its products, `[G, B, 1, *]`."""
-    x, h = operands.inputs, _state_arrays(operands.carry)[2 * direction + 1][:, :, None]
-    if operands.restarts is not None:
-        h = jnp.where(operands.restarts[..., direction, None], 0, h)
-    factors = (d_sums, x, d_sums if d_recurrent_sums is None else d_recurrent_sums, h)
-    if operands.mask is not None:
-        factors = jax.tree.map(lambda a: jnp.where(operands.mask[..., None], a, 0), factors)
-    product = functools.partial(jnp.einsum, "gbts,gbtf->gsf", precision="highest")
-    return gradients._replace(w_ih=product(*factors[:2]), w_hh=product(*factors[2:]))
+    sums = spec.num_gates * spec.hidden_size
+    ends = np.cumsum([sums, spec.input_size, sums])
+    rows = [jnp.split(row[:, 0], ends, axis=-1) for row in jnp.unstack(factors, axis=1)]
+    w_ih, w_hh = (
+        functools.reduce(jnp.add, (row[i][:, :, None] * row[i + 1][:, None] for row in rows))
+        for i in (0, 2)
+    )
+    return gradients._replace(w_ih=w_ih, w_hh=w_hh)
 
 
 class _CpuKernel(Kernel):
@@ -238,7 +232,7 @@ class _CpuKernel(Kernel):
         for_inputs: bool,
     ) -> Gradients:
         spec, (groups, rows, steps, _) = call.spec, operands.inputs.shape
-        matrices_in_xla = for_weights and _xla_forms_matrix_gradients(spec, rows, steps)
+        matrices_in_xla = for_weights and steps == 1 and rows <= _MOST_OUTER_PRODUCTS
 
         # What the kernel does not read is left out, so that a scan over `step` need not keep it.
         needed = outputs if steps > 1 or not residuals else None
@@ -246,7 +240,7 @@ class _CpuKernel(Kernel):
         extra = [_in_memory_order(call, steps) for steps in (needed, cotangents.outputs)]
         extra += [residuals[0] if residuals else None, *_state_arrays(cotangents.carry)]
         inputs = _in_memory_order(call, operands.inputs)
-        sums = _floats(*inputs.shape[:-1], spec.num_gates * spec.hidden_size)
+        width = (2 * spec.num_gates + 1) * spec.hidden_size + spec.input_size
         results = []
         for params, state in zip(operands.weights, operands.carry, strict=True):
             wanted = params._replace(w_ih=None, w_hh=None) if matrices_in_xla else params
@@ -255,17 +249,15 @@ class _CpuKernel(Kernel):
             )
             # The directions run at once, so each writes the inputs' gradient to its own buffer.
             results += [inputs if for_inputs else None, *_cell_arrays(types, state)]
-            results.append(sums if matrices_in_xla else None)
-            results.append(sums if matrices_in_xla and isinstance(spec, GRUSpec) else None)
+            results.append(_floats(*inputs.shape[:-1], width) if matrices_in_xla else None)
         values = _launch("jax_rnn_cpu_backward", call, without_c, extra, results)
 
         weights, shares, states = [], [], []
         for direction in range(spec.num_directions):
-            share, w_ih, w_hh, b_ih, b_hh, peephole, c, h, *d_sums = values[10 * direction :][:10]
+            share, w_ih, w_hh, b_ih, b_hh, peephole, c, h, factors = values[9 * direction :][:9]
             cell = CellParams(w_ih, w_hh, b_ih, b_hh, peephole=peephole)
             if matrices_in_xla:
-                d_sums = [_in_memory_order(call, array) for array in d_sums]
-                cell = _add_matrix_gradients(operands, direction, cell, *d_sums)
+                cell = _add_matrix_gradients(spec, cell, _in_memory_order(call, factors))
             weights.append(cell)
             shares.append(_in_memory_order(call, share))
             states += [c, h]
