@@ -14,7 +14,7 @@ constexpr double kOwnCacheBytes = 768 << 10;       // What the weights may take 
 constexpr double kPackByte = 0.04;                 // Packing weights, or adding up gradients.
 constexpr double kExchangeByte = 0.12;             // Reading what another core has just written.
 constexpr double kMeeting = 250, kEachGuest = 30;  // A team's meeting after a step.
-constexpr double kWake = 12000, kEachWake = 1500;  // Getting the pool's threads to work.
+constexpr double kWake = 4000, kEachWake = 1500;   // Getting the pool's threads to work.
 
 // Whether packing would cost more than it saves. Forward it transposes, and so costs more, most of
 // all when the copy overflows the core's own cache.
@@ -71,6 +71,7 @@ void Plan::ChooseSplit(Pass pass, const Threads& threads) {
   }
 
   double best = Nanoseconds(pass, 1, 1, 1);
+  if (best < kWake) return;
   for (int try_slices = 1; try_slices <= most_slices; ++try_slices) {
     for (int try_parts = 1; try_parts <= most_parts(try_slices); ++try_parts) {
       const double time = Nanoseconds(pass, threads.count, try_parts, try_slices);
