@@ -91,30 +91,23 @@ def scan_steps(
 
 
 def in_chunks(
-    run: Callable[[Any, Any, Any], tuple[Any, Any]],
-    carry: Any,
-    xs: Any,
-    *,
-    size: int | None,
-    backward: bool,
-    recompute: bool = True,
+    run: Cell, carry: Any, xs: Any, *, size: int | None, backward: bool
 ) -> tuple[Any, Any]:
-    """Calls `run(carry, xs, first_step) -> (carry, ys)` on `size` steps at a time, on axis 0.
+    """Calls `run(carry, xs) -> (carry, ys)` on `size` steps at a time, on axis 0.
 
-    With `recompute`, gradients keep only the carry between chunks and run each chunk again.
+    Gradients keep only the carry between chunks, and run each chunk again.
     """
     steps = jax.tree.leaves(xs)[0].shape[0]
     if size is None or jax.export.is_symbolic_dim(steps) or steps <= size:
-        return run(carry, xs, 0)
+        return run(carry, xs)
     count, rest = divmod(steps, size)
     # Inside a scan nothing can merge the recomputation with the first run.
-    body = jax.checkpoint(run, prevent_cse=False) if recompute else run
+    body = jax.checkpoint(run, prevent_cse=False)
 
     def run_whole_chunks(state: Any, part: Any) -> tuple[Any, Any]:
         chunks = jax.tree.map(lambda a: a.reshape(count, size, *a.shape[1:]), part)
-        scanned = (chunks, size * jnp.arange(count))
         state = vary_like(state, state, part)
-        state, ys = lax.scan(lambda s, x: body(s, *x), state, scanned, reverse=backward)
+        state, ys = lax.scan(body, state, chunks, reverse=backward)
         return state, jax.tree.map(lambda a: a.reshape(count * size, *a.shape[2:]), ys)
 
     if rest == 0:
@@ -122,8 +115,8 @@ def in_chunks(
     head = jax.tree.map(lambda a: a[: steps - rest], xs)
     tail = jax.tree.map(lambda a: a[steps - rest :], xs)
     if backward:
-        carry, tail = run(carry, tail, steps - rest)
+        carry, tail = run(carry, tail)
     carry, head = run_whole_chunks(carry, head)
     if not backward:
-        carry, tail = run(carry, tail, steps - rest)
+        carry, tail = run(carry, tail)
     return carry, jax.tree.map(lambda a, b: jnp.concatenate([a, b]), head, tail)

@@ -80,7 +80,7 @@ def unroll(
         _check_leading("y", y, batch_shape)
         return _as_next_carry(result[0], state), y
 
-    def run(state: Any, chunk: Any, first_step: Any) -> tuple[Any, Any]:
+    def run(state: Any, chunk: Any) -> tuple[Any, Any]:
         xs, real, restart = chunk
         return scan_steps(checked_cell, state, xs, real, restart, reset_carry, backward=reverse)
 

@@ -63,3 +63,36 @@ def test_checkpointing_with_nothing_to_run(implementation):
     )
     np.testing.assert_array_equal(carry, case.carry)
     assert outputs.shape == (2, 0, 5)
+
+
+@cases.on("xla", "cpu")
+@pytest.mark.parametrize("time_major", [False, True], ids=["batch_major", "time_major"])
+@pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
+def test_chunks_are_read_and_written_in_place(implementation, time_major, mapped):
+    """A further array would be a transposed copy, or a temporary that every chunk fills."""
+    spec = GRUSpec(8, 4, bidirectional=True)
+    shape = (2,) * mapped + ((8003, 3, 8) if time_major else (3, 8003, 8))
+    options = {"time_major": time_major, "checkpoint_every": 20, "implementation": implementation}
+
+    def loss(params, inputs):
+        return (jax_rnn.rnn(spec, params, inputs, **options)[1] ** 2).sum()
+
+    gradient = jax.grad(loss, (0, 1))
+    gradient = jax.vmap(gradient, (None, 0)) if mapped else gradient
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(gradient).lower(cases.draw(spec).params, np.zeros(shape, np.float32))
+    arrays = lowered.compile().memory_analysis().temp_size_in_bytes / (4 * math.prod(shape))
+    assert arrays < 2.5  # The outputs and their cotangent.
+
+
+@pytest.mark.parametrize("every", [2, 3])
+def test_checkpointing_a_time_major_stack(implementation, every):
+    case = cases.draw(LSTMSpec(3, 5, 2, bidirectional=True), 3, 7, ["seq_lengths"])
+    (carry, outputs), (d_params, d_inputs, d_carry) = cases.expected(case)
+    by_time = case.replace(
+        inputs=case.inputs.swapaxes(0, 1),
+        cotangent=(case.cotangent[0], case.cotangent[1].swapaxes(0, 1)),
+    )
+    got = cases.train(by_time, implementation, checkpoint_every=every, time_major=True)
+    want = (carry, outputs.swapaxes(0, 1)), (d_params, d_inputs.swapaxes(0, 1), d_carry)
+    cases.assert_outcome(got, cases.Outcome(*want))

@@ -1,6 +1,7 @@
 """Layouts and floating-point types."""
 
 import functools
+import re
 
 import chex
 import jax
@@ -43,6 +44,20 @@ def test_any_number_of_batch_axes(implementation, batch_shape, time_major):
     (carry, outputs), (d_params, d_inputs, d_carry) = cases.expected(case)
     want = (rows(carry), sequences(outputs)), (d_params, sequences(d_inputs), rows(d_carry))
     cases.assert_outcome(cases.train(laid_out, implementation, time_major=time_major), want)
+
+
+@cases.on("cpu", "cudnn")
+def test_time_major_sequences_reach_a_kernel_untransposed(implementation):
+    case = cases.draw(jax_rnn.GRUSpec(3, 5, 2), batch=7, time=11)
+
+    def loss(params, inputs):
+        options = {"time_major": True, "implementation": implementation}
+        return (jax_rnn.rnn(case.spec, params, inputs, **options)[1] ** 2).sum()
+
+    lowered = jax.jit(jax.grad(loss, (0, 1))).lower(case.params, case.inputs.swapaxes(0, 1))
+    program = lowered.compile().as_text()
+    assert "11,7,3]" in program
+    assert not re.search(r"f32\[(1,)?7,11,", program)
 
 
 def test_projection_sets_the_shapes():

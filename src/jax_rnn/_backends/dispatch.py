@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_rnn import _time
-from jax_rnn._backends import autodiff, xla
+from jax_rnn._backends import autodiff, chunks, xla
 from jax_rnn._backends.choice import Choice
 from jax_rnn._backends.kernel import Call, Kernel, Operands
 from jax_rnn._flat import from_flat
@@ -118,24 +118,6 @@ def _run_rows(choice: Choice, call: Call, params: Any, rows: Any) -> tuple[Carry
     return jax.tree.map(lambda a: a.reshape(*batch_shape, *a.shape[1:]), results)
 
 
-def _swap_batch_and_time(tree: Any) -> Any:
-    return jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
-
-
-def _slice_like(whole: jax.Array, start: jax.Array, chunk: jax.Array, carry: Carry) -> jax.Array:
-    return lax.dynamic_slice_in_dim(whole, start, chunk.shape[1], axis=1)
-
-
-# A scan over chunks of batch-major inputs would keep a transposed copy of them all. Slicing in the
-# loop needs none, but its gradient adds up a whole array for each chunk. So values come from the
-# slice, and derivatives from the scanned chunk, which is equal to it. The carry is passed so that
-# any derivative applies this rule, which also keeps the chunks out of the saved residuals.
-_read_chunk = jax.custom_jvp(_slice_like)
-_read_chunk.defjvp(
-    lambda primals, tangents: (_slice_like(*primals), tangents[2]), symbolic_zeros=True
-)
-
-
 def _run_chunks(kernel: Kernel | None, call: Call, params: Any, carry: Carry, steps: _Steps) -> Any:
     """Cuts time into chunks, where `checkpoint_every` or the kernel's limit asks for it."""
     limits = [call.checkpoint_every, None if kernel is None else kernel.max_steps]
@@ -143,38 +125,34 @@ def _run_chunks(kernel: Kernel | None, call: Call, params: Any, carry: Carry, st
     if size is None or jax.export.is_symbolic_dim(call.steps) or call.steps <= size:
         return _run_stack(kernel, call, params, carry, steps)
 
-    def run_one_way(call: Call, params: Any, carry: Carry, steps: _Steps) -> Any:
-        def run_chunk(state: Carry, scanned: _Steps, first: Any) -> Any:
-            chunk = _swap_batch_and_time(scanned)
-            if not call.time_major:
-                chunk = chunk._replace(inputs=_read_chunk(steps.inputs, first, chunk.inputs, state))
-            piece = dataclasses.replace(call, time_major=True)
-            state, outputs = _run_stack(kernel, piece, params, state, chunk)
-            return state, _swap_batch_and_time(outputs)
+    def direction(call: Call, params: Any, carry: Carry, steps: _Steps) -> chunks.Direction:
+        def run_chunk(state: Carry, inputs: jax.Array, flags: _Steps) -> Any:
+            return _run_stack(kernel, call, params, state, flags._replace(inputs=inputs))
 
-        carry, outputs = _time.in_chunks(
-            run_chunk,
-            carry,
-            _swap_batch_and_time(steps),
-            size=size,
-            backward=call.spec.reverse,
-            recompute=call.checkpoint_every is not None,
-        )
-        return carry, _swap_batch_and_time(outputs)
+        return chunks.Direction(run_chunk, call.spec.reverse, carry, steps._replace(inputs=None))
+
+    run_directions = functools.partial(
+        chunks.run,
+        width=call.spec.output_size,
+        size=size,
+        time_major=call.time_major,
+        recompute=call.checkpoint_every is not None,
+    )
 
     def run_both_ways(call: Call, params: Params, carry: Carry, steps: _Steps) -> Any:
-        halves = []
+        directions = []
         for way in range(2):
             spec = dataclasses.replace(call.spec, bidirectional=False, reverse=way == 1)
             restarts = None if steps.restarts is None else steps.restarts[..., way : way + 1]
             piece = (dataclasses.replace(call, spec=spec), (params[way],), (carry[way],))
-            halves.append(run_one_way(*piece, steps._replace(restarts=restarts)))
-        (first, forward), (second, backward) = halves
-        return first + second, jnp.concatenate([forward, backward], axis=-1)
+            directions.append(direction(*piece, steps._replace(restarts=restarts)))
+        (first, second), outputs = run_directions(directions, steps.inputs)
+        return first + second, outputs
 
     if call.spec.bidirectional:  # Each layer needs all of the one below.
         return _layer_by_layer(run_both_ways, call, params, carry, steps)
-    return run_one_way(call, params, carry, steps)
+    (final,), outputs = run_directions([direction(call, params, carry, steps)], steps.inputs)
+    return final, outputs
 
 
 def _run_stack(kernel: Kernel | None, call: Call, params: Any, carry: Carry, steps: _Steps) -> Any:
@@ -208,5 +186,12 @@ def _run_piece(kernel: Kernel | None, call: Call, params: Any, carry: Carry, ste
     if kernel is None:
         return xla.run(call.spec, params, *data)
     operands = Operands(kernel.pack(call.spec, params), *data)
-    one_group = jax.tree.map(lambda a: lax.expand_dims(a, [0]), vary_like(operands, operands))
-    return tuple(jax.tree.map(lambda a: lax.squeeze(a, [0]), autodiff.run(kernel, call, one_group)))
+    operands = vary_like(operands, operands)
+    one_group = jax.tree.map(lambda a: lax.expand_dims(a, [0]), operands._replace(inputs=None))
+    # XLA cancels two transposes only if nothing stands between them, so the group's axis comes and
+    # goes in the user's layout.
+    axis = int(call.time_major)
+    inputs = lax.expand_dims(operands.inputs.swapaxes(0, axis), [0]).swapaxes(1, 1 + axis)
+    final, outputs = autodiff.run(kernel, call, one_group._replace(inputs=inputs))
+    outputs = lax.squeeze(outputs.swapaxes(1, 1 + axis), [0]).swapaxes(0, axis)
+    return jax.tree.map(lambda a: lax.squeeze(a, [0]), final), outputs
