@@ -1,6 +1,7 @@
 // The forward time loop. Each block of steps starts with one product for all its inputs.
 
 #include <algorithm>
+#include <initializer_list>
 #include <vector>
 
 #include "layer.h"
@@ -79,8 +80,10 @@ class ForwardStream {
         }
         const int rows = cohort.Active(k);
         team.Phase([&](int slice) {
-          if (starts_block) MultiplyInputs(spaces_[slice], cohort, k, block_end);
-          Step(spaces_[slice], cohort, k, rows, offset);
+          const SliceSpace& s = spaces_[slice];
+          float* const sums = s.sums + offset * s.sums_stride;
+          MultiplyStep(s, k, rows, starts_block ? GatherInputs(s, cohort, k, block_end) : 0, sums);
+          ApplyGates(s, cohort, k, rows, sums);
         });
         offset += rows;
       }
@@ -116,18 +119,31 @@ class ForwardStream {
     }
   }
 
-  // Completes `product` with a slice of a weight matrix, packed or as it lies.
-  void MultiplyByWeights(const SliceSpace& s, Product product, const float* packed,
-                         const float* matrix) const {
-    if (!plan_.few_steps) {
-      product.b = packed;
-      return plan_.kernels.multiply(product);
+  // The inputs of a block, or the state before step k, times their weights.
+  Term InputTerm(const SliceSpace& s) const {
+    const float* weights = stream_.parameters.w_ih + s.units.first * layer_.input;
+    return {layer_.input, s.inputs, SpreadStride(layer_.input), plan_.few_steps ? weights : s.w_ih};
+  }
+  Term RecurrentTerm(const SliceSpace& s, int64_t k) const {
+    const float* weights = stream_.parameters.w_hh + s.units.first * layer_.hidden;
+    return {layer_.hidden, s.h[k & 1], h_stride_, plan_.few_steps ? weights : s.w_hh};
+  }
+
+  // sums = start + the terms. `start` is a bias, or `sums` itself.
+  void Multiply(const SliceSpace& s, int64_t rows, std::initializer_list<Term> terms,
+                const float* start, float* sums, bool descending) const {
+    auto start_stride = [&] { return start == sums ? s.sums_stride : 0; };
+    if (plan_.few_steps) {
+      return plan_.kernels.multiply_unpacked({rows, plan_.gates, s.units.count, s.units.padded,
+                                              layer_.hidden, terms.begin(),
+                                              static_cast<int>(terms.size()), start, start_stride(),
+                                              sums, s.sums_stride, descending, s.spare});
     }
-    product.columns = s.units.count;
-    product.b_stride = product.depth;
-    product.b = matrix + s.units.first * product.depth;
-    const Blocks gates = {plan_.gates, layer_.hidden * product.depth, s.units.padded};
-    plan_.kernels.multiply_unpacked(product, gates, s.spare);
+    for (const Term& term : terms) {
+      plan_.kernels.multiply({rows, s.columns, term.depth, term.a, term.a_stride, 1, term.b, 0,
+                              start, start_stride(), sums, s.sums_stride, descending});
+      start = sums;
+    }
   }
 
   float* H(const SliceSpace& s, int64_t k, int r) const {
@@ -163,7 +179,9 @@ class ForwardStream {
     return stream_.direction * layer_.hidden + s.units.first;
   }
 
-  void MultiplyInputs(const SliceSpace& s, const Cohort& cohort, int64_t begin, int64_t end) const {
+  // Returns how many row-steps there are.
+  int64_t GatherInputs(const SliceSpace& s, const Cohort& cohort, int64_t begin,
+                       int64_t end) const {
     const int64_t stride = SpreadStride(layer_.input);
     int64_t rows = 0;
     for (int64_t k = begin; k < end; ++k) {
@@ -172,23 +190,25 @@ class ForwardStream {
         std::copy_n(x, layer_.input, s.inputs + rows++ * stride);
       }
     }
-    const Product product = {rows,    s.columns, layer_.input, s.inputs, stride, 1,
-                             nullptr, 0,         s.bias,       0,        s.sums, s.sums_stride};
-    MultiplyByWeights(s, product, s.w_ih, stream_.parameters.w_ih);
+    return rows;
   }
 
-  // `offset` is the step's first row in the block.
-  void Step(const SliceSpace& s, const Cohort& cohort, int64_t k, int rows, int64_t offset) const {
-    float* const sums = s.sums + offset * s.sums_stride;
-    Product product = {rows, s.columns,     layer_.hidden, s.h[k & 1],    h_stride_, 1, nullptr, 0,
-                       sums, s.sums_stride, sums,          s.sums_stride, k % 2 == 1};
-    if (layer_.cell == Cell::kGru) {
-      product.start = s.recurrent_bias;
-      product.start_stride = 0;
-      product.c = s.recurrent_sums;
+  // The products of step k, whose sums are `sums`. If it opens a block, those of the block's
+  // `input_rows` inputs too.
+  void MultiplyStep(const SliceSpace& s, int64_t k, int rows, int64_t input_rows,
+                    float* sums) const {
+    const bool gru = layer_.cell == Cell::kGru, descending = k % 2 == 1;
+    const Term input = InputTerm(s), recurrent = RecurrentTerm(s, k);
+    if (!gru && input_rows == rows) {
+      return Multiply(s, rows, {input, recurrent}, s.bias, sums, descending);
     }
-    MultiplyByWeights(s, product, s.w_hh, stream_.parameters.w_hh);
+    if (input_rows > 0) Multiply(s, input_rows, {input}, s.bias, sums, false);
+    Multiply(s, rows, {recurrent}, gru ? s.recurrent_bias : sums, gru ? s.recurrent_sums : sums,
+             descending);
+  }
 
+  void ApplyGates(const SliceSpace& s, const Cohort& cohort, int64_t k, int rows,
+                  const float* sums) const {
     ForwardRow row[Cohort::kMostRows];
     const int64_t saved_width = SavedCount(layer_.cell) * layer_.hidden;
     for (int r = 0; r < rows; ++r) {

@@ -26,9 +26,26 @@ struct Product {
   bool descending = false;  // Takes strips last to first, to find in cache what was used last.
 };
 
-// Several products with one a. Each next one has b, and start and c, so many floats further on.
-struct Blocks {
-  int64_t count, b_stride, c_stride;
+// The product of a, [rows][depth], with the transpose of b, which lies as in a weight matrix.
+struct Term {
+  int64_t depth;
+  const float* a;
+  int64_t a_stride;
+  const float* b;  // [gates][hidden][depth], from the first unit of the slice on.
+};
+
+// c = start + the terms, for a slice of the hidden units. Rows of c are [gates][padded].
+struct UnpackedProduct {
+  int64_t rows, gates, units, padded, hidden;
+  const Term* terms;
+  int term_count;
+  const float* start;
+  int64_t start_stride;
+  float* c;
+  int64_t c_stride;
+  bool descending;
+  float*
+      spare;  // Room for any one a, with its rows counted in whole vectors and its depth in fours.
 };
 
 // How far a row's next step lies from this one, in floats, if no step is skipped. Rows are too many
@@ -91,10 +108,7 @@ struct VectorKernels {
   int64_t lanes;
 
   void (*multiply)(const Product&);
-  // The same with b as it lies in a weight matrix, [columns][depth], once for each block. It needs
-  // a_depth_stride 1, a start, and rows of c in whole vectors. `spare` has room for a, with its
-  // rows counted in whole vectors and its depth in fours.
-  void (*multiply_unpacked)(const Product&, const Blocks&, float* spare);
+  void (*multiply_unpacked)(const UnpackedProduct&);
 
   // Writes row `index` of a packed [depth][columns].
   void (*pack_row)(const float* row, int64_t index, int64_t depth, int64_t columns, float* packed);
