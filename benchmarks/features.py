@@ -44,10 +44,12 @@ def _scanned(step: Callable[..., Any], carry: Any) -> Apply:
     return lambda weights, xs: jax.lax.scan(functools.partial(step, weights), carry, xs)[1]
 
 
-def _step_lead(case: Case, *, gradient: bool) -> float:
+def _step_lead(case: Case, implementation: str | None, *, gradient: bool) -> float:
     params, xs = case.params(), case.inputs().swapaxes(0, 1)
     carry = jax_rnn.zero_carry(case.spec, case.batch)
-    scan = _scanned(functools.partial(jax_rnn.step, case.spec), carry)
+    scan = _scanned(
+        functools.partial(jax_rnn.step, case.spec, implementation=implementation), carry
+    )
     variables = {"params": flax_peer.cell_params(case, params[0])}
     state = tuple(carry[0]) if case.cell == "LSTM" else carry[0]
     scans = [_scanned(cell(case.hidden_size).apply, state) for cell in flax_peer.cell_types(case)]
@@ -60,9 +62,9 @@ def _step_lead(case: Case, *, gradient: bool) -> float:
     return times["Flax"] / times["ours"]
 
 
-def step() -> None:
+def step(implementation: str | None = None) -> None:
     batches = (1, 4, 16, 64)
-    title = "`step` in a scan of 100 steps: speed-up over Flax's cell, inference / gradient:"
+    title = f"100 calls of `step`, {implementation=}: speed-up over Flax, inference / gradient:"
     timing.print_header(title, "Cell, input, units", *(f"Batch {batch}" for batch in batches))
     for cell, input_size, units in (
         ("GRU", 8, 32),
@@ -71,10 +73,16 @@ def step() -> None:
         ("LSTM", 300, 500),
     ):
         cases = [Case("step", cell, batch, 100, input_size, units) for batch in batches]
-        leads = [[_step_lead(case, gradient=g) for g in (False, True)] for case in cases]
+        leads = [
+            [_step_lead(case, implementation, gradient=g) for g in (False, True)] for case in cases
+        ]
         timing.print_row(
             [f"{cell}, {input_size}, {units}", *(f"{a:.2f}x / {b:.2f}x" for a, b in leads)]
         )
+
+
+def xla_step() -> None:
+    step("xla")
 
 
 def _print_against_flax(title: str, times: dict[str, float]) -> None:
@@ -138,7 +146,8 @@ def compiling() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (padding, step, ensemble, length, compiling)}
+    every: Any = (padding, step, xla_step, ensemble, length, compiling)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default"

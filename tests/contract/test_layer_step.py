@@ -100,3 +100,19 @@ def test_step_refuses_a_spec_that_reads_the_future(option):
     case = cases.draw(GRUSpec(3, 5, **{option: True}))
     with pytest.raises(ValueError, match=option):
         jax_rnn.step(case.spec, case.params, case.carry, case.inputs[:, 0])
+
+
+@cases.on("xla")
+@pytest.mark.parametrize(
+    "spec",
+    [LSTMSpec(3, 27, proj_size=24), GRUSpec(3, 24, 2), GRUSpec(3, 24, reset_after=False)],
+    ids=["projected", "stack", "reset_before"],
+)
+def test_scanning_step_with_many_more_units_than_rows(implementation, spec):
+    case = cases.draw(spec, 3, 4, ["mask"]).with_padding(np.nan)
+    cases.assert_outcome(
+        jax.jit(scan_steps, static_argnums=1)(case, implementation), cases.expected(case)
+    )
+    twice = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), case)
+    mapped = jax.jit(jax.vmap(lambda one: scan_steps(one, implementation)))(twice)
+    cases.assert_outcome(jax.tree.map(lambda leaf: leaf[1], mapped), cases.expected(case))

@@ -14,6 +14,7 @@ from jax_rnn._time import guarded_step, scan_steps
 # A step reads all the weights, and its gradient rewrites them all. With so many units for each row,
 # that costs more than keeping every step's sums for one large product outside the loop.
 _NARROW_FOR_VALUES, _NARROW_FOR_GRADIENTS = 32, 8
+_NARROW_FOR_A_STEP = 8  # The same measure, for when `_weights_first` pays.
 
 
 def run(
@@ -65,9 +66,20 @@ def _transposed(params: CellParams) -> CellParams:
     return jax.tree.map(jnp.transpose, params)
 
 
+def _weights_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """On a CPU, XLA repacks a product's right side for each call, so that should be the small one.
+
+    The barrier stops it from swapping the sides back.
+    """
+    return jax.lax.optimization_barrier(jnp.inner(weight, x)).T
+
+
 def _one_step(spec: Spec, backward: bool, params: CellParams, carry: Any, *steps: Any) -> Any:
     """As from `step`, where a loop would only stop XLA from fusing."""
-    cell = functools.partial(_step, spec, params, product=cells._product)
+    rows, product = steps[0].shape[1], cells._product
+    if _is_narrow(spec, rows, _NARROW_FOR_A_STEP) and rows > 1 and jax.default_backend() == "cpu":
+        product = _weights_first
+    cell = functools.partial(_step, spec, params, product=product)
     carry, y = guarded_step(cell, carry, *jax.tree.map(lambda a: a[0], steps))
     return carry, y[None]
 
