@@ -96,3 +96,27 @@ def test_checkpointing_a_time_major_stack(implementation, every):
     got = cases.train(by_time, implementation, checkpoint_every=every, time_major=True)
     want = (carry, outputs.swapaxes(0, 1)), (d_params, d_inputs.swapaxes(0, 1), d_carry)
     cases.assert_outcome(got, cases.Outcome(*want))
+
+
+def test_export_with_checkpoints_and_a_symbolic_batch():
+    case = cases.draw(GRUSpec(3, 5, bidirectional=True), 4, 5).replace(carry=None)
+
+    def gradients(params, inputs, cotangent):
+        layer = cases.layer(case, None, checkpoint_every=2)
+        return jax.vjp(layer, params, inputs)[1](cotangent)
+
+    (batch,) = jax.export.symbolic_shape("b")
+    rows = (case.inputs, case.cotangent)
+    types = jax.tree.map(lambda a: jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype), rows)
+    got = jax.export.export(jax.jit(gradients))(case.params, *types).call(case.params, *rows)
+    cases.assert_gradients_close(got, cases.expected(case).gradients[:2])
+
+
+@cases.on("xla", "cpu")
+@pytest.mark.parametrize("x64", [False, True])
+def test_checkpointing_under_strict_promotion(implementation, x64):
+    case = cases.draw(GRUSpec(3, 5, bidirectional=True), 3, 5, ["seq_lengths"])
+    strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
+    with jax.enable_x64(x64), strict[0], strict[1]:
+        got = cases.train(case, implementation, checkpoint_every=2)
+    cases.assert_outcome(got, cases.expected(case))

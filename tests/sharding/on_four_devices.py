@@ -114,6 +114,17 @@ def test_gradients_inside_shard_map_with_checkpoints():
 
 
 @KINDS
+@on(None, "xla")
+def test_checkpoints_keep_a_sharded_batch_in_place(kind, implementation):
+    case, mesh = rnn_cases.draw(SPEC, 8, 5, rnn_cases.STEP_ARGUMENTS), make_mesh(kind)
+    run = lambda case: gradients(case, implementation, checkpoint_every=2)  # noqa: E731
+    kernel = "while" if implementation else "jax_rnn_cpu_backward"
+    with jax.set_mesh(mesh):
+        grads = run_locally(run, shard(case, mesh), kernel=kernel)
+    assert_close(grads, rnn_cases.expected(case).gradients, GRADIENT)
+
+
+@KINDS
 def test_a_batch_over_two_mesh_axes_with_dropout(kind):
     spec, key = dataclasses.replace(SPEC, dropout=0.4), jax.random.key(0)
     case, mesh = rnn_cases.draw(spec, 8, 5), make_mesh(kind, (2, 2), ("a", "b"))
