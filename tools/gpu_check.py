@@ -1,6 +1,6 @@
 """Builds jax_rnn and checks its cuDNN path on this machine's GPU, offline, in eight minutes.
 
-It needs JAX with CUDA, pytest, pip, scikit-build-core, CMake and a C++ compiler, and uses
+It needs JAX with CUDA, pytest, chex, pip, scikit-build-core, CMake and a C++ compiler, and uses
 pytest-xdist, Flax and PyTorch if they are there. It installs nothing into the environment.
 """
 
@@ -139,7 +139,7 @@ def run_stages(check: Check, rehearse: bool) -> None:
 
     half = max(1, min(8, (os.cpu_count() or 1) // 2))
     workers = ("-n", str(half)) if half > 1 and importlib.util.find_spec("xdist") else ()
-    contract = ("-m", "pytest", "tests/contract", "-k", "cudnn", "-q", "--tb=line", *workers)
+    contract = ("-m", "pytest", "tests/contract", "-k", "cudnn", "-q", "--tb=short", *workers)
     check.run(Step("Contract suite", contract), *PROBES, deadline=CHECKED_BY, at_once=half + 1)
 
     # Timings have the GPU to themselves.
