@@ -129,7 +129,7 @@ def zero_state(
 
 
 def _count_rows(cell_state: Any, default: int) -> int:
-    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(cell_state)]
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(cell_state)]
     if any(not shape or shape[0] != shapes[0][0] for shape in shapes):
         raise ValueError(
             f"`cell_state` has leaves of shapes {shapes}, but each must have the same batch first."

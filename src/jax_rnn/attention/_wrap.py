@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_rnn._checks import as_float_array, as_key
@@ -80,8 +81,8 @@ def _check_state(spec: AttentionWrapper, state: Any, memories: list[Memory]) -> 
             f"`state` must be an AttentionWrapperState, but got {type(state).__name__}. Make one "
             "with zero_state(spec, memory, cell_state)."
         )
-    rows = jnp.shape(state.time)
-    came = [jnp.shape(leaf) for leaf in jax.tree.leaves((state.attention, state.alignments))]
+    rows = np.shape(state.time)
+    came = [np.shape(leaf) for leaf in jax.tree.leaves((state.attention, state.alignments))]
     wanted = [(*rows, spec.attention_size)] + [(*rows, each.mask.shape[1]) for each in memories]
     if came != wanted:
         raise ValueError(
