@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -162,7 +163,7 @@ def _as_inputs(inputs: Any) -> tuple[Any, int, int]:
 
 
 def _as_input(sample: Any, like: Any) -> Any:
-    came, wanted = jax.tree.map(jnp.shape, sample), jax.tree.map(jnp.shape, like)
+    came, wanted = jax.tree.map(np.shape, sample), jax.tree.map(np.shape, like)
     if came != wanted:
         raise ValueError(
             f"A sample has shape {came}, but one step of `inputs` has {wanted}. Pass tokens as "
