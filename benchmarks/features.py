@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import flax_peer
 import jax
@@ -16,6 +16,7 @@ from cases import STANDARD, Case
 from contestant import Apply, gradient_of, jax_runner, ours
 
 import jax_rnn
+from jax_rnn._layers import Implementation
 
 
 def padding() -> None:
@@ -44,7 +45,7 @@ def _scanned(step: Callable[..., Any], carry: Any) -> Apply:
     return lambda weights, xs: jax.lax.scan(functools.partial(step, weights), carry, xs)[1]
 
 
-def _step_lead(case: Case, implementation: Literal["xla"] | None, *, gradient: bool) -> float:
+def _step_lead(case: Case, implementation: Implementation, *, gradient: bool) -> float:
     params, xs = case.params(), case.inputs().swapaxes(0, 1)
     carry = jax_rnn.zero_carry(case.spec, case.batch)
     scan = _scanned(
@@ -62,7 +63,7 @@ def _step_lead(case: Case, implementation: Literal["xla"] | None, *, gradient: b
     return times["Flax"] / times["ours"]
 
 
-def step(implementation: Literal["xla"] | None = None) -> None:
+def step(implementation: Implementation = None) -> None:
     batches = (1, 4, 16, 64)
     title = f"100 calls of `step`, {implementation=}: speed-up over Flax, inference / gradient:"
     timing.print_header(title, "Cell, input, units", *(f"Batch {batch}" for batch in batches))
