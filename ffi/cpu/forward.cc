@@ -15,7 +15,7 @@ namespace {
 struct SliceSpace {
   Span units;
   int64_t columns, sums_stride;
-  float *w_ih, *w_hh;            // Packed, unless there are few steps.
+  float *w_ih, *w_hh;            // Packed, unless there are few blocks, or few steps.
   float* spare;                  // For products with unpacked weights.
   float *bias, *recurrent_bias;  // Only a GRU keeps its recurrent parts apart.
   float* inputs;                 // [block_rows][input]
@@ -46,11 +46,11 @@ class ForwardStream {
       s.units = plan.Slice(layer.hidden, slice);
       s.columns = plan.gates * s.units.padded;
       s.sums_stride = SpreadStride(s.columns);
-      s.w_ih = scratch.Take(plan.few_steps ? 0 : layer.input, s.columns);
+      s.w_ih = scratch.Take(plan.few_blocks ? 0 : layer.input, s.columns);
       s.w_hh = scratch.Take(plan.few_steps ? 0 : layer.hidden, s.columns);
       const int64_t depth_in_fours = 4 * CeilDivide(std::max(layer.input, layer.hidden), 4);
       s.spare =
-          scratch.Take(plan.few_steps ? depth_in_fours : 0, plan.block_rows + plan.kernels.lanes);
+          scratch.Take(plan.few_blocks ? depth_in_fours : 0, plan.block_rows + plan.kernels.lanes);
       s.bias = scratch.Take(s.columns);
       s.recurrent_bias = scratch.Take(s.columns);
       s.inputs = scratch.Take(plan.block_rows, SpreadStride(layer.input));
@@ -111,18 +111,20 @@ class ForwardStream {
         plan_.kernels.add_rows(p.b_ih + row, 1, 0, s.units.count, s.bias + column);
         plan_.kernels.add_rows(p.b_hh + row, 1, 0, s.units.count, recurrent_bias + column);
       }
-      if (plan_.few_steps) continue;
-      plan_.kernels.pack_transposed(p.w_ih + row * layer_.input, layer_.input, s.units.count,
-                                    column, layer_.input, s.columns, s.w_ih);
-      plan_.kernels.pack_transposed(p.w_hh + row * layer_.hidden, layer_.hidden, s.units.count,
-                                    column, layer_.hidden, s.columns, s.w_hh);
+      auto pack = [&](const float* matrix, int64_t depth, float* packed) {
+        plan_.kernels.pack_transposed(matrix + row * depth, s.units.count, column, depth, s.columns,
+                                      packed);
+      };
+      if (!plan_.few_blocks) pack(p.w_ih, layer_.input, s.w_ih);
+      if (!plan_.few_steps) pack(p.w_hh, layer_.hidden, s.w_hh);
     }
   }
 
   // The inputs of a block, or the state before step k, times their weights.
   Term InputTerm(const SliceSpace& s) const {
     const float* weights = stream_.parameters.w_ih + s.units.first * layer_.input;
-    return {layer_.input, s.inputs, SpreadStride(layer_.input), plan_.few_steps ? weights : s.w_ih};
+    return {layer_.input, s.inputs, SpreadStride(layer_.input),
+            plan_.few_blocks ? weights : s.w_ih};
   }
   Term RecurrentTerm(const SliceSpace& s, int64_t k) const {
     const float* weights = stream_.parameters.w_hh + s.units.first * layer_.hidden;
@@ -130,10 +132,10 @@ class ForwardStream {
   }
 
   // sums = start + the terms. `start` is a bias, or `sums` itself.
-  void Multiply(const SliceSpace& s, int64_t rows, std::initializer_list<Term> terms,
+  void Multiply(const SliceSpace& s, int64_t rows, std::initializer_list<Term> terms, bool unpacked,
                 const float* start, float* sums, bool descending) const {
     auto start_stride = [&] { return start == sums ? s.sums_stride : 0; };
-    if (plan_.few_steps) {
+    if (unpacked) {
       return plan_.kernels.multiply_unpacked({rows, plan_.gates, s.units.count, s.units.padded,
                                               layer_.hidden, terms.begin(),
                                               static_cast<int>(terms.size()), start, start_stride(),
@@ -199,12 +201,12 @@ class ForwardStream {
                     float* sums) const {
     const bool gru = layer_.cell == Cell::kGru, descending = k % 2 == 1;
     const Term input = InputTerm(s), recurrent = RecurrentTerm(s, k);
-    if (!gru && input_rows == rows) {
-      return Multiply(s, rows, {input, recurrent}, s.bias, sums, descending);
+    if (!gru && input_rows == rows && plan_.few_blocks == plan_.few_steps) {
+      return Multiply(s, rows, {input, recurrent}, plan_.few_steps, s.bias, sums, descending);
     }
-    if (input_rows > 0) Multiply(s, input_rows, {input}, s.bias, sums, false);
-    Multiply(s, rows, {recurrent}, gru ? s.recurrent_bias : sums, gru ? s.recurrent_sums : sums,
-             descending);
+    if (input_rows > 0) Multiply(s, input_rows, {input}, plan_.few_blocks, s.bias, sums, false);
+    Multiply(s, rows, {recurrent}, plan_.few_steps, gru ? s.recurrent_bias : sums,
+             gru ? s.recurrent_sums : sums, descending);
   }
 
   void ApplyGates(const SliceSpace& s, const Cohort& cohort, int64_t k, int rows,

@@ -43,6 +43,9 @@ Plan::Plan(const Layer& layer, Pass pass, const Threads& threads)
   const bool fit = weight_bytes <= kOwnCacheBytes;
   const int64_t wanted = pass == Pass::kForward ? (fit ? 48 : 256) : (fit ? 128 : 384);
   block_rows = std::max(cohort_rows, std::min(wanted, cohort_rows * sequences.longest()));
+  // Writing out a packed copy that overflows the cache costs as much as repacking several times.
+  const bool repack = !fit && layer.input <= kDepthBlock;
+  few_blocks = few_steps || (repack && part_rows * sequences.longest() <= 4 * block_rows);
 }
 
 Span Plan::Slice(int64_t columns, int slice) const {

@@ -64,6 +64,7 @@ class Plan {
   int64_t block_rows;
   // Whether each weight is used so few times that reading it where it lies beats packing it.
   bool few_steps;
+  bool few_blocks;  // The same for w_ih in the forward pass, which uses it once a block.
 
   int64_t streams() const { return layer.groups * layer.directions * parts; }
   int64_t workspaces() const { return slices > 1 ? streams() : workers; }

@@ -9,6 +9,10 @@
 
 namespace jax_rnn {
 
+// A strip of this depth stays in the second cache while all rows pass over it. Blocks small enough
+// for the first cache measured slower.
+constexpr int64_t kDepthBlock = 1024;
+
 // c = start + a b, with a [rows][depth] and b [depth][columns]. Strides count floats.
 //
 // A packed b is cut into strips of a few vectors' columns, and each strip is stored whole, row
@@ -44,8 +48,7 @@ struct UnpackedProduct {
   float* c;
   int64_t c_stride;
   bool descending;
-  float*
-      spare;  // Room for any one a, with its rows counted in whole vectors and its depth in fours.
+  float* spare;  // Room for any one a, with `lanes` more rows and its depth counted in fours.
 };
 
 // How far a row's next step lies from this one, in floats, if no step is skipped. Rows are too many
@@ -114,8 +117,8 @@ struct VectorKernels {
   void (*pack_row)(const float* row, int64_t index, int64_t depth, int64_t columns, float* packed);
   // Writes the transpose of `source`, [count][depth], to a packed [depth][columns], from column
   // `first` on. `first` and `columns` are whole vectors.
-  void (*pack_transposed)(const float* source, int64_t stride, int64_t count, int64_t first,
-                          int64_t depth, int64_t columns, float* packed);
+  void (*pack_transposed)(const float* source, int64_t count, int64_t first, int64_t depth,
+                          int64_t columns, float* packed);
 
   // Adds `count` rows to `sum`.
   void (*add_rows)(const float* rows, int64_t count, int64_t stride, int64_t columns, float* sum);

@@ -17,9 +17,6 @@ constexpr int TileRows(int vectors) { return vectors == kStripVectors ? 6 : 8; }
 
 // Two units with a latency of four cycles need this many independent sums to stay busy.
 constexpr int kSumsInFlight = 8;
-// A strip of this depth stays in the second cache while all rows pass over it. Blocks small enough
-// for the first cache measured slower.
-constexpr int64_t kDepthBlock = 1024;
 // So many rows of a stay in the second cache while all strips pass over them.
 constexpr int64_t kRowBlock = 192;
 
@@ -207,15 +204,20 @@ void PackRow(const float* row, int64_t index, int64_t depth, int64_t columns, fl
   }
 }
 
-void PackTransposed(const float* source, int64_t stride, int64_t count, int64_t first,
-                    int64_t depth, int64_t columns, float* packed) {
+void PackTransposed(const float* source, int64_t count, int64_t first, int64_t depth,
+                    int64_t columns, float* packed) {
   ForEachVector(count, [&](int64_t column, int64_t width) __attribute__((always_inline)) {
     const Place place = PlaceOf(first + column, depth, columns);
     ForEachVector(depth, [&](int64_t k, int64_t height) __attribute__((always_inline)) {
       Vec square[kLanes];
       JAX_RNN_UNROLL
       for (int j = 0; j < kLanes; ++j) {
-        square[j] = j < width ? Load(source + (column + j) * stride + k, height) : Vec{};
+        square[j] = j < width ? Load(source + (column + j) * depth + k, height) : Vec{};
+      }
+      // The next vector's rows, as one run: the processor follows so many short ones badly.
+      JAX_RNN_UNROLL
+      for (int line = 0; line < kLanes * kLanes; line += kLineFloats) {
+        Prefetch(source, (column + kLanes) * depth + k * kLanes + line);
       }
       Transpose(square);
       JAX_RNN_UNROLL

@@ -168,6 +168,31 @@ void MultiplyByQuads(const UnpackedProduct& p, std::integer_sequence<int, Index.
   });
 }
 
+// So many rows repay packing, if it is one strip at a time, which never leaves the core's own
+// cache.
+constexpr int64_t kRowsForStrips = 96;
+static_assert(kStrip <= kRowsForStrips + kLanes, "A strip must fit in the spare room.");
+
+void MultiplyByStrips(const UnpackedProduct& p) {
+  const Term& term = *p.terms;
+  const int64_t columns = p.gates * p.padded;
+  auto weights_at = [&](int64_t column) {
+    return term.b + (column / p.padded * p.hidden + column % p.padded) * term.depth;
+  };
+  for (int64_t first = 0; first < columns; first += kStrip) {
+    const int64_t width = Least(kStrip, columns - first);
+    for (int64_t v = 0; v < width; v += kLanes) {
+      const int64_t count = Least(kLanes, p.units - (first + v) % p.padded);
+      PackTransposed(weights_at(first + v), count, v, term.depth, width, p.spare);
+    }
+    const float* next = weights_at(first + width < columns ? first + width : first);
+    MultiplyStrip(
+        {term.depth, term.a, term.a_stride, 1, p.spare, width, p.start + first, p.start_stride,
+         p.c + first, p.c_stride, kLanes, reinterpret_cast<uintptr_t>(next)},
+        p.rows, width / kLanes);
+  }
+}
+
 void MultiplyUnpacked(const UnpackedProduct& product) {
   static constexpr decltype(&MultiplyByDots<1>) by_dots[] = {MultiplyByDots<1>, MultiplyByDots<2>,
                                                              MultiplyByDots<3>, MultiplyByDots<4>};
@@ -183,6 +208,8 @@ void MultiplyUnpacked(const UnpackedProduct& product) {
   for (; p.terms < product.terms + product.term_count; ++p.terms) {
     if (p.rows <= 4) {
       by_dots[p.rows - 1](p);
+    } else if (p.rows >= kRowsForStrips && p.terms->depth <= kDepthBlock) {
+      MultiplyByStrips(p);
     } else {
       MultiplyByQuads(p, std::make_integer_sequence<int, kMostQuadVectors>());
     }
