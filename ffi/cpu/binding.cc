@@ -34,8 +34,13 @@ enum class Need { kRequired, kOptional, kAbsent };
 
 constexpr Need RequiredIf(bool condition) { return condition ? Need::kRequired : Need::kAbsent; }
 
+// Messages are built out of line: a call for one small step spends a good share of its time here.
+[[noreturn, gnu::noinline]] void Refuse(const char* name, const char* complaint) {
+  throw std::invalid_argument(std::string(name) + " " + complaint);
+}
+
 void Check(bool condition, const char* name, const char* complaint) {
-  if (!condition) throw std::invalid_argument(std::string(name) + " " + complaint);
+  if (!condition) Refuse(name, complaint);
 }
 
 template <class Sizes>
@@ -43,6 +48,11 @@ std::string Format(const Sizes& sizes) {
   std::string text;
   for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "[" + text + "]";
+}
+
+[[noreturn, gnu::noinline]] void RefuseShape(const char* name, ffi::AnyBuffer::Dimensions sizes,
+                                             const std::string& needed) {
+  Refuse(name, ("has shape " + Format(sizes) + ", but needs " + needed).c_str());
 }
 
 // Hands out the arguments or the results in order.
@@ -55,10 +65,7 @@ class Buffers {
   ffi::AnyBuffer::Dimensions PeekSizes(const char* name, size_t rank) const {
     Check(present_ & 1, name, "is missing");
     const auto sizes = Peek(name).dimensions();
-    if (sizes.size() != rank) {
-      throw std::invalid_argument(std::string(name) + " has shape " + Format(sizes) +
-                                  ", but needs rank " + std::to_string(rank));
-    }
+    if (sizes.size() != rank) RefuseShape(name, sizes, "rank " + std::to_string(rank));
     Check(std::count(sizes.begin(), sizes.end(), 0) == 0, name, "is empty");
     return sizes;
   }
@@ -75,9 +82,8 @@ class Buffers {
     ++index_;
     Check(buffer.element_type() == type, name, "has the wrong element type");
     const auto sizes = buffer.dimensions();
-    if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
-      throw std::invalid_argument(std::string(name) + " has shape " + Format(sizes) +
-                                  ", but needs " + Format(shape));
+    if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end(), std::equal_to<>())) {
+      RefuseShape(name, sizes, Format(shape));
     }
     return static_cast<T*>(buffer.untyped_data());
   }

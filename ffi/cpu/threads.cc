@@ -68,6 +68,11 @@ void Backoff::Wait() {
 
 void RunTasks(const Threads& threads, int workers, int64_t tasks,
               const std::function<void(int64_t, int)>& task) {
+  if (workers == 1) {
+    const FlushDenormals mode;
+    for (int64_t index = 0; index < tasks; ++index) task(index, 0);
+    return;
+  }
   const auto job = std::make_shared<Job>();
   job->tasks = tasks;
   job->task = &task;

@@ -53,7 +53,7 @@ JAX_RNN_INLINE Vec Receive(const BackwardStep& s, int64_t r, int64_t u, int64_t 
 // The steps are taken by value, so that the compiler knows that no store changes them.
 
 template <bool Peephole>
-void LstmForward(const ForwardStep s) {
+JAX_RNN_INLINE void LstmForward(const ForwardStep s) {
   // In one loop, the wait for c and then for tanh(c) would leave the vector units idle.
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
@@ -89,7 +89,7 @@ void LstmForward(const ForwardStep s) {
 }
 
 template <bool Peephole>
-void LstmBackward(const BackwardStep s) {
+JAX_RNN_INLINE void LstmBackward(const BackwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         auto saved = [&](int index) { return Load(row.saved + index * s.hidden + u, lanes); };
@@ -127,7 +127,7 @@ void LstmBackward(const BackwardStep s) {
       });
 }
 
-void GruForward(const ForwardStep s) {
+JAX_RNN_INLINE void GruForward(const ForwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         const float* from_x = s.sums + r * s.sums_stride + u;
@@ -144,7 +144,7 @@ void GruForward(const ForwardStep s) {
       });
 }
 
-void GruBackward(const BackwardStep s) {
+JAX_RNN_INLINE void GruBackward(const BackwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         auto saved = [&](int index) { return Load(row.saved + index * s.hidden + u, lanes); };
@@ -162,7 +162,7 @@ void GruBackward(const BackwardStep s) {
 }
 
 template <bool Relu>
-void ElmanForward(const ForwardStep s) {
+JAX_RNN_INLINE void ElmanForward(const ForwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         const Vec sum = Load(s.sums + r * s.sums_stride + u);
@@ -171,7 +171,7 @@ void ElmanForward(const ForwardStep s) {
 }
 
 template <bool Relu>
-void ElmanBackward(const BackwardStep s) {
+JAX_RNN_INLINE void ElmanBackward(const BackwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         const Vec h = Load(row.saved + u, lanes);

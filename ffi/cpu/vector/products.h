@@ -114,10 +114,11 @@ JAX_RNN_INLINE void ForEachTile(int rows, int most, Body body) {
   }
 }
 
-void MultiplyStrip(Tile tile, int rows, int vectors) {
+// Inlined, because copying a struct that was just filled in stalls until those stores have landed.
+JAX_RNN_INLINE void MultiplyStrip(Tile tile, int rows, int vectors) {
   const int most = TileRows(vectors), lines = (vectors * kLanes + kLineFloats - 1) / kLineFloats;
   if (rows <= most) tile.ahead = reinterpret_cast<uintptr_t>(tile.b);  // No time to spare.
-  ForEachTile(rows, most, [&](int index, int, int height) {
+  ForEachTile(rows, most, [&](int index, int, int height) __attribute__((always_inline)) {
     TileFor(height, vectors,
             std::make_integer_sequence<int, kStripVectors * kMostTileRows>())(tile);
     tile.a += height * tile.a_row_stride;
