@@ -2,8 +2,9 @@
 
 Vectors hold 4, 8 or 16 floats, strips up to 64 columns and tiles 1 to 24 rows. The kernel also
 changes strategy with many rows, long sequences and wide layers, and packs its weights only past a
-number of steps: 2 backward, and up to 16 forward. For one step of up to 16 rows, XLA forms the
-matrices' gradients.
+number of steps: 2 backward, and up to 16 forward. Before that, and for a large w_ih in a call of
+few blocks, 96 rows or more make it pack a strip at a time. For one step of up to 16 rows, XLA
+forms the matrices' gradients.
 """
 
 import concurrent.futures
@@ -50,6 +51,8 @@ EDGES = [
     (1, 2, 33, 321),
     (7, 4, 530, 307),
     (2, 17, 1030, 70),
+    (101, 1, 13, 37),
+    (9, 32, 1001, 201),
 ]
 # threads, and how many of them share one sequence by hidden units
 SPLITS = [(None, None), (1, 1), (2, 1), (2, 2), (3, 3), (6, 2), (7, 1), (64, 1), (64, 4), (64, 64)]

@@ -34,6 +34,8 @@ CASES = [
     (GRUSpec(19, 21), 3, 1, ("resets",)),
     (GRUSpec(2, 3), 7, 2, ()),
     (LSTMSpec(37, 70), 77, 1, ("mask",)),
+    (LSTMSpec(21, 37), 96, 1, ()),
+    (GRUSpec(701, 83), 6, 17, ()),
     (GRUSpec(3, 17, bidirectional=True), 133, 4, ALL),
     (GRUSpec(7, 9), 2, 300, ("mask",)),
     (ElmanSpec(1030, 20), 8, 3, ()),
