@@ -18,6 +18,11 @@ constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Ce
 // and n's recurrent product for a GRU. An Elman cell's output is all that its gradient needs.
 constexpr int SavedCount(Cell cell) { return cell == Cell::kLstm ? 5 : cell == Cell::kGru ? 4 : 0; }
 
+constexpr int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// A row stride of an odd number of cache lines, so that rows fall into different cache sets.
+constexpr int64_t SpreadStride(int64_t floats) { return (CeilDivide(floats, 16) | 1) * 16; }
+
 // One direction's parameters, or their gradients. Each has a leading axis of sets.
 template <class Float>
 struct Parameters {
@@ -54,7 +59,7 @@ struct Layer {
 };
 
 constexpr int64_t FactorsWidth(const Layer& layer) {
-  return (2 * GateCount(layer.cell) + 1) * layer.hidden + layer.input;
+  return SpreadStride((2 * GateCount(layer.cell) + 1) * layer.hidden + layer.input);
 }
 
 struct ForwardBuffers {
@@ -73,6 +78,7 @@ struct BackwardBuffers {
   Parameters<float> d_parameters[2];  // One set for each group. Null where unwanted.
   // For a caller that forms the matrices' gradients itself, or null. By step, and zero at skipped
   // steps: the cotangent of the product with w_ih, then x, then the same for w_hh, then h.
+  // What follows, up to FactorsWidth, is undefined.
   float* factors[2] = {};
   State<float> d_initial[2];
 };

@@ -19,11 +19,6 @@
 
 namespace jax_rnn {
 
-constexpr int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// A row stride of an odd number of cache lines, so that rows fall into different cache sets.
-constexpr int64_t SpreadStride(int64_t floats) { return (CeilDivide(floats, 16) | 1) * 16; }
-
 // A run of columns that starts on a whole vector. It may be empty.
 struct Span {
   int64_t first, count;

@@ -145,6 +145,12 @@ def _launch(
     return [None if result is None else next(values) for result in results]
 
 
+def _factors_width(spec: Spec) -> int:
+    """An odd number of cache lines, as in ffi/cpu/layer.h."""
+    floats = (2 * spec.num_gates + 1) * spec.hidden_size + spec.input_size
+    return (-(-floats // 16) | 1) * 16
+
+
 def _add_matrix_gradients(spec: Spec, gradients: CellParams, factors: jax.Array) -> CellParams:
     """Completes a single step's gradients from the kernel's `factors`, `[G, B, 1, *]`.
 
@@ -153,7 +159,7 @@ def _add_matrix_gradients(spec: Spec, gradients: CellParams, factors: jax.Array)
     not vectorized if it also holds the scan's slicing of them.
     """
     sums = spec.num_gates * spec.hidden_size
-    ends = np.cumsum([sums, spec.input_size, sums])
+    ends = np.cumsum([sums, spec.input_size, sums, spec.hidden_size])
     rows = [jnp.split(row[:, 0], ends, axis=-1) for row in jnp.unstack(factors, axis=1)]
     w_ih, w_hh = (
         functools.reduce(jnp.add, (row[i][:, :, None] * row[i + 1][:, None] for row in rows))
@@ -240,7 +246,7 @@ class _CpuKernel(Kernel):
         extra = [_in_memory_order(call, steps) for steps in (needed, cotangents.outputs)]
         extra += [residuals[0] if residuals else None, *_state_arrays(cotangents.carry)]
         inputs = _in_memory_order(call, operands.inputs)
-        width = (2 * spec.num_gates + 1) * spec.hidden_size + spec.input_size
+        width = _factors_width(spec)
         results = []
         for params, state in zip(operands.weights, operands.carry, strict=True):
             wanted = params._replace(w_ih=None, w_hh=None) if matrices_in_xla else params
