@@ -69,6 +69,7 @@ def step(implementation: Implementation = None) -> None:
     timing.print_header(title, "Cell, input, units", *(f"Batch {batch}" for batch in batches))
     for cell, input_size, units in (
         ("GRU", 8, 32),
+        ("Elman", 64, 64),
         ("LSTM", 64, 128),
         ("GRU", 256, 256),
         ("LSTM", 300, 500),

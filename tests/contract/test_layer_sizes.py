@@ -3,8 +3,8 @@
 Vectors hold 4, 8 or 16 floats, strips up to 64 columns and tiles 1 to 24 rows. The kernel also
 changes strategy with many rows, long sequences and wide layers, and packs its weights only past a
 number of steps: 2 backward, and up to 16 forward. Before that, and for a large w_ih in a call of
-few blocks, 96 rows or more make it pack a strip at a time. For one step of up to 16 rows, XLA
-forms the matrices' gradients.
+few blocks, 96 rows or more make it pack a strip at a time. For one step of up to 16 rows, or 4
+with small weights, XLA forms the matrices' gradients.
 """
 
 import concurrent.futures
@@ -30,6 +30,7 @@ EDGES = [
     (3, 3, 5, 7),
     (8, 1, 8, 8),
     (16, 1, 5, 35),
+    (16, 1, 5, 91),
     (3, 1, 21, 37),
     (4, 1, 170, 99),
     (33, 1, 9, 19),

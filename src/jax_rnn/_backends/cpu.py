@@ -18,7 +18,7 @@ from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 
 _TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
 _MAX_THREADS = 256
-_MOST_OUTER_PRODUCTS = 16  # With more rows, the kernel's own product is faster.
+_FIRST_CACHE_FLOATS = 8192
 # As in ffi/cpu/layer.h.
 _LSTM, _GRU, _TANH, _RELU = range(4)
 _SAVED_VECTORS = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
@@ -145,6 +145,12 @@ def _launch(
     return [None if result is None else next(values) for result in results]
 
 
+def _most_outer_products(spec: Spec) -> int:
+    """With more rows, the kernel's own product repays a second pass over the matrices."""
+    floats = spec.num_gates * spec.hidden_size * (spec.input_size + spec.hidden_size)
+    return 4 if floats <= _FIRST_CACHE_FLOATS else 16
+
+
 def _factors_width(spec: Spec) -> int:
     """An odd number of cache lines, as in ffi/cpu/layer.h."""
     floats = (2 * spec.num_gates + 1) * spec.hidden_size + spec.input_size
@@ -238,7 +244,7 @@ class _CpuKernel(Kernel):
         for_inputs: bool,
     ) -> Gradients:
         spec, (groups, rows, steps, _) = call.spec, operands.inputs.shape
-        matrices_in_xla = for_weights and steps == 1 and rows <= _MOST_OUTER_PRODUCTS
+        matrices_in_xla = for_weights and steps == 1 and rows <= _most_outer_products(spec)
 
         # What the kernel does not read is left out, so that a scan over `step` need not keep it.
         needed = outputs if steps > 1 or not residuals else None
