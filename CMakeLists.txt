@@ -45,7 +45,7 @@ if(JAX_RNN_SANITIZE)
 endif()
 find_package(Threads REQUIRED)
 
-# Builds and installs libjax_rnn_NAME.so, which src/jax_rnn/_backends/library.py loads.
+# Builds and installs libjax_rnn_NAME.so, which jax_rnn/_backends/library.py loads.
 function(jax_rnn_add_library name)
   add_library(jax_rnn_${name} MODULE ${ARGN} "${PROJECT_SOURCE_DIR}/ffi/common/version.cc")
   target_include_directories(jax_rnn_${name} SYSTEM PRIVATE "${JAX_RNN_FFI_INCLUDE_DIR}")

@@ -40,7 +40,7 @@ test-install: .venv/.test
 lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src examples benchmarks tools
+	$(BIN)/mypy jax_rnn examples benchmarks tools
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: .venv/.lint

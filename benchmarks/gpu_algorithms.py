@@ -1,6 +1,6 @@
 """Times cuDNN's algorithms against each other, and cuDNN against the scan on a few steps.
 
-These are the figures behind the choices in `_backends/cudnn_algorithms.py` and `cudnn.py`.
+These are the figures behind the choices in `_backends/cudnn/algorithms.py` and `kernel.py`.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from cases import Case
 from contestant import jax_runner, ours
 
 import jax_rnn
-from jax_rnn._backends import cudnn_algorithms
-from jax_rnn._backends.cudnn_calls import Algorithm, Job
+from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
+from jax_rnn._backends.cudnn.calls import Algorithm, Job
 
 
 def compare_algorithms(dtype: str, hidden: int, batch: int, training: bool, steps: int) -> None:

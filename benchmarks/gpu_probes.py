@@ -19,8 +19,10 @@ import numpy as np
 
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._backends import cudnn, cudnn_algorithms, cudnn_calls, library
-from jax_rnn._backends.cudnn_calls import Algorithm, Job
+from jax_rnn._backends import cudnn, library
+from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
+from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn.calls import Algorithm, Job
 
 SMALL = Job(LSTMSpec(16, 32, 2, bidirectional=True), Algorithm.STANDARD, allow_tf32=False)
 LENGTHS = np.array([7, 2, 5, 1])

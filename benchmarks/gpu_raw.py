@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 import jax_rnn
-from jax_rnn._backends import cudnn, cudnn_calls
-from jax_rnn._backends.cudnn_calls import Buffers, Job
-from jax_rnn._backends.cudnn_runtime import Fallbacks, Runtime
+from jax_rnn._backends import cudnn
+from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn.calls import Buffers, Job
+from jax_rnn._backends.cudnn.runtime import Fallbacks, Runtime
 
 
 def runtime() -> Runtime:

@@ -153,7 +153,7 @@ def describe_module(module: Any) -> Iterator[str]:
 
 def render() -> str:
     """The whole page."""
-    package: Any = griffe.load("jax_rnn", search_paths=[ROOT / "src"], allow_inspection=False)
+    package: Any = griffe.load("jax_rnn", search_paths=[ROOT], allow_inspection=False)
     inner = [package[name] for name in sorted(package.members) if name[0] != "_"]
     modules = [package, *(each for each in inner if not each.is_alias and each.is_module)]
     contents = "\n".join(f"| {link(m.path, m.path)} | {m.docstring.lines[0]} |" for m in modules)

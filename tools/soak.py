@@ -24,7 +24,7 @@ import jax_rnn
 from jax_rnn._backends import cpu
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
 
 import rnn_cases  # noqa: E402
 import rnn_fuzz  # noqa: E402

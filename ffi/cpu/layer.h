@@ -9,7 +9,7 @@ namespace jax_rnn {
 
 struct Threads;
 
-// The numbers are those of src/jax_rnn/_backends/cpu.py.
+// The numbers are those of jax_rnn/_backends/cpu.py.
 enum class Cell { kLstm = 0, kGru = 1, kTanh = 2, kRelu = 3 };
 
 constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import jax
 
-from jax_rnn._backends import cudnn, cudnn_runtime, library
-from jax_rnn._backends.cudnn_check import Verdict
+from jax_rnn._backends import cudnn, library
+from jax_rnn._backends.cudnn import runtime as cudnn_runtime
+from jax_rnn._backends.cudnn.check import Verdict
 
 SOURCES = Path(__file__).parent / "host"
 CACHE = Path(__file__).parents[2] / "build" / "cudnn-stand-in"

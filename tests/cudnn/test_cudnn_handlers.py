@@ -11,9 +11,10 @@ from cudnn.stand_in import counting, fault, read
 
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._backends import cudnn_algorithms, cudnn_calls
-from jax_rnn._backends.cudnn_calls import Algorithm, Buffers, Job
-from jax_rnn._backends.cudnn_runtime import Gpu
+from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
+from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn.calls import Algorithm, Buffers, Job
+from jax_rnn._backends.cudnn.runtime import Gpu
 
 CALLS = ("inference_calls", "training_calls", "backward_data_calls", "backward_weights_calls")
 STACK = LSTMSpec(3, 4, 3, bidirectional=True)

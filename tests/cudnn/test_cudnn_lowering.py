@@ -10,7 +10,7 @@ from cudnn import stand_in
 
 import jax_rnn
 from jax_rnn._backends import choice, cudnn, library
-from jax_rnn._backends.cudnn_runtime import BACKWARD, FORWARD, INFER, Runtime
+from jax_rnn._backends.cudnn.runtime import BACKWARD, FORWARD, INFER, Runtime
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ from cudnn.stand_in import counting, fault, read
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends import choice, cpu, cudnn
-from jax_rnn._backends.cudnn_calls import Algorithm, Job
-from jax_rnn._backends.cudnn_check import Verdict
-from jax_rnn._backends.cudnn_runtime import Gpu
+from jax_rnn._backends.cudnn.calls import Algorithm, Job
+from jax_rnn._backends.cudnn.check import Verdict
+from jax_rnn._backends.cudnn.runtime import Gpu
 
 RELU, CLIPPED = ElmanSpec(3, 4, nonlinearity="relu"), LSTMSpec(3, 4, cell_clip=2.0)
 

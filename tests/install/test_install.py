@@ -86,7 +86,7 @@ def test_the_source_archive_holds_no_junk(archive):
     with tarfile.open(archive) as tar:
         names = [member.name.partition("/")[2] for member in tar if not member.isdir()]
     files = {"CMakeLists.txt", "LICENSE", "Makefile", "PKG-INFO", "README.md", "pyproject.toml"}
-    folders = {"benchmarks", "docs", "examples", "ffi", "requirements", "src", "tests", "tools"}
+    folders = {"benchmarks", "docs", "examples", "ffi", "jax_rnn", "requirements", "tests", "tools"}
     assert {name.split("/")[0] for name in names if not name.startswith(".")} >= files | folders
     junk = r"(^|/)(\.(?!gitignore$|clang-format$)|(__pycache__|_native|build|dist|out)/)"
     assert [name for name in names if re.search(rf"{junk}|\.(so|o|pyc|log|orig|whl)$", name)] == []
@@ -98,7 +98,7 @@ def test_the_wheel_holds_the_package_its_libraries_and_its_licence(wheel):
     with zipfile.ZipFile(wheel) as contents:
         names = {name for name in contents.namelist() if not name.endswith("/")}
         assert b"Apache License" in contents.read(f"{metadata}licenses/LICENSE")
-    expected = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.py")}
+    expected = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("jax_rnn/**/*.py")}
     expected |= {f"jax_rnn/_native/libjax_rnn_{name}.so" for name in ("cpu", "cudnn")}
     expected |= {"jax_rnn/py.typed"}
     assert {name for name in names if not name.startswith(metadata)} == expected
@@ -113,7 +113,7 @@ def test_the_wheel_passes_the_core_tests(with_wheel):
     same_versions = [f"{name}=={with_wheel.version_of(name)}" for name in (*OLDEST, "jaxlib")]
     with_wheel.pip("install", "chex", "pytest", "pytest-xdist", *same_versions)
     shutil.copytree(ROOT / "tests" / "contract", with_wheel.work / "contract")
-    for name in ("conftest.py", "reference.py", "rnn_cases.py", "rnn_fuzz.py"):
+    for name in ("conftest.py", "support/reference.py", "support/rnn_cases.py"):
         shutil.copy(ROOT / "tests" / name, with_wheel.work)
     workers = "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"
     output = with_wheel.python("-m", "pytest", "-q", *workers, "-k", "not cudnn", "contract")

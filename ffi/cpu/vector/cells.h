@@ -1,4 +1,4 @@
-// The cells' equations after the products, and their derivatives. See src/jax_rnn/cells.py.
+// The cells' equations after the products, and their derivatives. See jax_rnn/cells.py.
 
 #ifndef JAX_RNN_CPU_VECTOR_CELLS_H_
 #define JAX_RNN_CPU_VECTOR_CELLS_H_

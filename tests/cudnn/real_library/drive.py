@@ -15,8 +15,9 @@ from cudnn import stand_in
 from cudnn.real_library import wheels
 
 import jax_rnn
-from jax_rnn._backends import cudnn_algorithms, cudnn_calls
-from jax_rnn._backends.cudnn_calls import Algorithm, Buffers, Job
+from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
+from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn.calls import Algorithm, Buffers, Job
 
 CONFIGURATIONS = 160
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 _source = importlib.util.spec_from_file_location(
-    "language_model", pathlib.Path(__file__).parents[1] / "examples" / "language_model.py"
+    "language_model", pathlib.Path(__file__).parents[2] / "examples" / "language_model.py"
 )
 example = importlib.util.module_from_spec(_source)
 _source.loader.exec_module(example)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_rnn._backends import cudnn_runtime
+from jax_rnn._backends.cudnn import runtime as cudnn_runtime
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 
 

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends import choice, dispatch
+from jax_rnn._backends import choice
 from jax_rnn._backends.kernel import Call
 from jax_rnn._checks import as_flags, as_float_array, as_interval, as_key, as_lengths
+from jax_rnn._engine import dispatch
 from jax_rnn._flat import check_flat, is_flat
 from jax_rnn._params import Carry, Params, check_carry, check_params
 from jax_rnn._spec import Spec, as_flag, check_spec

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn import _layers, cells
-from jax_rnn._backends.dispatch import Arguments
 from jax_rnn._backends.kernel import Call
 from jax_rnn._checks import as_flags, as_float_array, as_key
+from jax_rnn._engine.dispatch import Arguments
 from jax_rnn._flat import as_params
 from jax_rnn._params import Carry, CellParams, LSTMCarry, Params, zero_carry
 from jax_rnn._spec import (

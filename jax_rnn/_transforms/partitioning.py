@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_rnn._backends import groups
 from jax_rnn._backends.kernel import Operands
+from jax_rnn._transforms import groups
 
 
 def allow(*primitives: Any) -> None:

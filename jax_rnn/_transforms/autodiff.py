@@ -18,10 +18,11 @@ import jax.numpy as jnp
 from jax.interpreters import ad, partial_eval
 from jax.sharding import PartitionSpec
 
-from jax_rnn._backends import choice, groups, partitioning, xla
+from jax_rnn._backends import choice, xla
 from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
-from jax_rnn._backends.primitive import Rule, TreePrimitive
 from jax_rnn._sharding import vary_like
+from jax_rnn._transforms import groups, partitioning
+from jax_rnn._transforms.primitive import Rule, TreePrimitive
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pytest
 
 import jax_rnn
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 INNER = [module.name for module in pkgutil.iter_modules(jax_rnn.__path__)]
 MODULES = ["jax_rnn", *(f"jax_rnn.{name}" for name in INNER if not name.startswith("_"))]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_rnn._backends.cudnn_calls import Algorithm
-from jax_rnn._backends.cudnn_runtime import Gpu
+from jax_rnn._backends.cudnn.calls import Algorithm
+from jax_rnn._backends.cudnn.runtime import Gpu
 from jax_rnn._spec import ElmanSpec, GRUSpec, Spec
 
 

@@ -11,13 +11,15 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_rnn import _time
-from jax_rnn._backends import autodiff, chunks, xla
+from jax_rnn._backends import xla
 from jax_rnn._backends.choice import Choice
 from jax_rnn._backends.kernel import Call, Kernel, Operands
+from jax_rnn._engine import chunks
 from jax_rnn._flat import from_flat
 from jax_rnn._params import Carry, Params, build_carry
 from jax_rnn._sharding import explicit_axes, vary_like
 from jax_rnn._spec import layer_spec, runs_backward
+from jax_rnn._transforms import autodiff
 
 
 class Arguments(NamedTuple):

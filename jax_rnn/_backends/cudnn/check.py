@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_rnn._backends import cudnn_batch, xla
-from jax_rnn._backends.cudnn_calls import Algorithm, Job
-from jax_rnn._backends.cudnn_runtime import Runtime
+from jax_rnn._backends import xla
+from jax_rnn._backends.cudnn import batch as cudnn_batch
+from jax_rnn._backends.cudnn.calls import Algorithm, Job
+from jax_rnn._backends.cudnn.runtime import Runtime
 from jax_rnn._backends.kernel import Gradients, Operands, Results
 from jax_rnn._flat import from_flat
 from jax_rnn._params import build_carry, cell_shapes

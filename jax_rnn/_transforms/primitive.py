@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_rnn._backends.groups import Mapped
+from jax_rnn._transforms.groups import Mapped
 
 Rule = Callable[..., Any]
 

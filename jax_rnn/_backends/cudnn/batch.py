@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends import cudnn_calls
-from jax_rnn._backends.cudnn_calls import Buffers, Job
+from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn.calls import Buffers, Job
 from jax_rnn._backends.kernel import Gradients, Operands, Results
 from jax_rnn._flat import params_size
 from jax_rnn._params import Carry, LSTMCarry

@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends import cudnn_algorithms, cudnn_batch, groups, library
-from jax_rnn._backends.cudnn_calls import Algorithm, Job, reserve_bytes_per_row
-from jax_rnn._backends.cudnn_check import SelfCheck
-from jax_rnn._backends.cudnn_runtime import Runtime
+from jax_rnn._backends import library
+from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
+from jax_rnn._backends.cudnn import batch as cudnn_batch
+from jax_rnn._backends.cudnn.calls import Algorithm, Job, reserve_bytes_per_row
+from jax_rnn._backends.cudnn.check import SelfCheck
+from jax_rnn._backends.cudnn.runtime import Runtime
 from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
 from jax_rnn._flat import from_flat, to_flat
 from jax_rnn._params import Params
 from jax_rnn._spec import GRUSpec, LSTMSpec, Spec
+from jax_rnn._transforms import groups
 
 # JAX's matmul precisions that ask for no more than TF32 gives.
 _TF32_PRECISIONS = (
@@ -168,6 +171,3 @@ class CudnnKernel(Kernel):
     def _job(self, call: Call, algorithm: Algorithm) -> Job:
         allow_tf32 = self.compute_dtype(call) == np.float32 and call.precision in _TF32_PRECISIONS
         return Job(call.spec, algorithm, allow_tf32)
-
-
-KERNEL = CudnnKernel(Runtime())

@@ -1,0 +1,6 @@
+"""cuDNN's fused RNN, for NVIDIA GPUs."""
+
+from jax_rnn._backends.cudnn.kernel import CudnnKernel
+from jax_rnn._backends.cudnn.runtime import Runtime
+
+KERNEL = CudnnKernel(Runtime())

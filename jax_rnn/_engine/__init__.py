@@ -1,0 +1,1 @@
+"""Runs cells over time and in stacks."""

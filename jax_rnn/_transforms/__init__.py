@@ -1,0 +1,1 @@
+"""What joins a kernel to JAX's transformations."""
