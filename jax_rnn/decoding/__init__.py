@@ -1,6 +1,7 @@
 """Teacher forcing, greedy decoding, sampling and beam search over any step function."""
 
 from jax_rnn.decoding._beam import BeamResult, BeamTrace, beam_search
+from jax_rnn.decoding._ctc import CTCResult, ctc_beam_search, ctc_greedy
 from jax_rnn.decoding._forcing import ForcedResult, ScheduledResult, scheduled_sample, teacher_force
 from jax_rnn.decoding._generate import DecodeResult, greedy, sample
 from jax_rnn.decoding._loss import sequence_loss
@@ -10,11 +11,14 @@ from jax_rnn.decoding._tree import gather_tree
 __all__ = [
     "BeamResult",
     "BeamTrace",
+    "CTCResult",
     "Candidates",
     "DecodeResult",
     "ForcedResult",
     "ScheduledResult",
     "beam_search",
+    "ctc_beam_search",
+    "ctc_greedy",
     "gather_tree",
     "greedy",
     "penalized_score",

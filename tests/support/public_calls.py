@@ -107,6 +107,8 @@ def decoding_calls():
     yield call(decoding.teacher_force, cell, state, tokens)
     yield call(decoding.scheduled_sample, KEY, cell, state, tokens, probability=0.5)
     yield call(decoding.sequence_loss, ones(2, 4, 5), tokens)
+    yield call(decoding.ctc_greedy, ones(2, 4, 5))
+    yield call(decoding.ctc_beam_search, ones(2, 4, 5), beam_size=2)
 
 
 def converter_calls():
