@@ -7,9 +7,9 @@ It takes about a minute on two cores.
 """
 
 import argparse
-import codecs
 import collections
 import io
+import json
 import sys
 import unicodedata
 from collections.abc import Sequence
@@ -39,15 +39,6 @@ BATCH_CHARACTERS = 1024
 STEPS_BETWEEN_CHECKS = 100
 PATIENCE = 4  # Checks without progress before training stops, as it soon does on a short text.
 END = 0  # The token that stands before a line and ends it.
-
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 Params = dict[str, Any]
 
@@ -80,8 +71,8 @@ def read_lines(path: Path, encoding: str = "utf-8") -> list[str]:
         raise TextError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise TextError(f"{path} is larger than {MAX_BYTES >> 20} MiB. Pass a part of it.")
-    marked = (name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark))
-    encoding = next(marked, encoding)
+    if (detected := json.detect_encoding(data)) in ("utf-8-sig", "utf-16", "utf-32"):
+        encoding = detected  # Its other answers are guesses, made without a mark.
     advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16-le."
     try:
         text = data.decode(encoding)

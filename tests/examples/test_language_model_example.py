@@ -27,7 +27,10 @@ SAVED_AS = {
     "blank_lines_and_spaces": TEXT.replace("\n", " \t\n\n").encode(),
     "decomposed": unicodedata.normalize("NFD", TEXT).encode(),
     "joined_files": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
-    **{name: f"\ufeff{TEXT}".encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-le")},
+    **{
+        name: f"\ufeff{TEXT}".encode(name)
+        for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+    },
 }
 
 
@@ -44,6 +47,8 @@ def test_every_usual_form_reads_the_same(path, form):
 
 def test_a_named_encoding(path):
     path.write_bytes("café".encode("cp1252"))
+    assert example.read_lines(path, "cp1252") == ["café"]
+    path.write_bytes("café".encode("utf-8-sig"))
     assert example.read_lines(path, "cp1252") == ["café"]
 
 
