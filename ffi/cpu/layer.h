@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "timeline.h"
+
 namespace jax_rnn {
 
 struct Threads;
@@ -40,20 +42,14 @@ struct State {
   Float* h = nullptr;
 };
 
-// Arrays "by step" are [groups][rows][steps][width], with rows and steps swapped if time_major.
-struct Layer {
+struct Layer : Timeline {
   Cell cell = Cell::kLstm;
-  int64_t groups = 1, rows = 0, steps = 0, input = 0, hidden = 0;
+  int64_t input = 0, hidden = 0;
   int64_t weight_sets = 1;  // Divides groups; consecutive groups share a set.
-  int directions = 1;
-  bool reverse = false;  // Whether direction 0 runs backward. Direction 1 always does.
-  bool time_major = false;
   float forget_bias = 0;
   float cell_clip = __builtin_inff();
 
-  const float* inputs = nullptr;   // By step, `input` wide.
-  const bool* mask = nullptr;      // [groups][rows][steps], or null if all steps are real.
-  const bool* restarts = nullptr;  // [groups][rows][steps][directions], or null.
+  const float* inputs = nullptr;  // By step, `input` wide.
   Parameters<const float> parameters[2];
   State<const float> initial[2];
 };

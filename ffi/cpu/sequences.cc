@@ -5,59 +5,81 @@
 
 namespace jax_rnn {
 
-Sequences::Sequences(const Layer& layer)
-    : masked_(layer.mask != nullptr),
-      steps_(layer.steps),
-      longest_(layer.steps),
-      total_(layer.groups * layer.rows * layer.steps) {
+Sequences::Sequences(const Timeline& timeline)
+    : masked_(timeline.mask != nullptr),
+      steps_(timeline.steps),
+      longest_(timeline.steps),
+      total_(timeline.groups * timeline.rows * timeline.steps) {
   if (!masked_) return;
-  const int64_t rows = layer.groups * layer.rows;
+  const int64_t rows = timeline.groups * timeline.rows;
   lengths_.resize(rows);
-  holes_.assign(rows, -1);
+  holes_.resize(rows);
   longest_ = total_ = 0;
   for (int64_t row = 0; row < rows; ++row) {
-    const bool* real = layer.mask + row * steps_;
+    const bool* real = timeline.mask + row * steps_;
     const int64_t length = std::count(real, real + steps_, true);
-    if (std::find(real, real + length, false) != real + length) {
-      holes_[row] = times_.size();
-      for (int64_t time = 0; time < steps_; ++time) {
-        if (real[time]) times_.push_back(time);
-      }
-    }
+    holes_[row] = std::find(real, real + length, false) != real + length;
     lengths_[row] = length;
     longest_ = std::max(longest_, length);
     total_ += length;
   }
   order_.resize(rows);
   std::iota(order_.begin(), order_.end(), 0);
-  for (auto group = order_.begin(); group != order_.end(); group += layer.rows) {
-    std::sort(group, group + layer.rows, [&](int64_t a, int64_t b) {
+  for (auto group = order_.begin(); group != order_.end(); group += timeline.rows) {
+    std::sort(group, group + timeline.rows, [&](int64_t a, int64_t b) {
       return lengths_[a] != lengths_[b] ? lengths_[a] > lengths_[b] : a < b;
     });
   }
 }
 
-Cohort::Cohort(const Layer& layer, const Sequences& sequences, int direction, int64_t first,
+Cohort::Cohort(const Timeline& timeline, const Sequences& sequences, int direction, int64_t first,
                int64_t stride, int size)
-    : layer_(layer),
+    : timeline_(timeline),
       direction_(direction),
       size_(size),
-      backward_(layer.reverse || direction == 1),
-      time_stride_(layer.time_major ? layer.rows : 1) {
-  const int64_t group_start = first / layer.rows * layer.rows;
+      window_size_(kWindowTimes / size),
+      backward_(timeline.reverse || direction == 1),
+      time_stride_(timeline.time_major ? timeline.rows : 1) {
+  const int64_t group_start = first / timeline.rows * timeline.rows;
   for (int r = 0; r < size; ++r) {
     const int64_t row = sequences.by_length(first + r * stride);
-    const int64_t origin =
-        layer.time_major ? group_start * layer.steps + row - group_start : row * layer.steps;
-    rows_[r] = {row, sequences.length(row), origin, sequences.times(row)};
+    const int64_t origin = timeline.time_major ? group_start * timeline.steps + row - group_start
+                                               : row * timeline.steps;
+    rows_[r] = {row, sequences.length(row), origin, sequences.has_holes(row)};
+    windows_[r] = {0, 0};
   }
+}
+
+// Centres row r's window on its real step `index`. The loops do not branch on the mask, whose holes
+// a processor cannot predict.
+void Cohort::MoveWindow(int r, int64_t index) const {
+  const bool* real = timeline_.mask + row(r) * timeline_.steps;
+  int64_t* const times = times_ + r * window_size_;
+  Window& window = windows_[r];
+  const int64_t begin = std::max<int64_t>(0, index - window_size_ / 2);
+
+  // `earlier` real steps lie before `time`. The first search starts from the nearer end.
+  int64_t time = 0, earlier = 0;
+  if (window.end > 0) {
+    time = times[0];
+    earlier = window.begin;
+  } else if (begin > length(r) / 2) {
+    time = timeline_.steps;
+    earlier = length(r);
+  }
+  while (earlier > begin) earlier -= real[--time];
+  while (earlier < begin) earlier += real[time++];
+
+  const int64_t count = std::min<int64_t>(window_size_, length(r) - begin);
+  for (int64_t found = 0; found < count; found += real[time++]) times[found] = time;
+  window = {begin, begin + count};
 }
 
 void Cohort::ZeroSkipped(float* array, int64_t width, int64_t column, int64_t count) const {
   for (int r = 0; r < size_; ++r) {
-    if (length(r) == layer_.steps) continue;
-    const bool* real = layer_.mask + row(r) * layer_.steps;
-    for (int64_t time = 0; time < layer_.steps; ++time) {
+    if (length(r) == timeline_.steps) continue;
+    const bool* real = timeline_.mask + row(r) * timeline_.steps;
+    for (int64_t time = 0; time < timeline_.steps; ++time) {
       if (!real[time]) std::fill_n(array + Position(r, time) * width + column, count, 0.0f);
     }
   }

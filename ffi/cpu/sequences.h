@@ -7,20 +7,18 @@
 #include <cstdint>
 #include <vector>
 
-#include "layer.h"
+#include "timeline.h"
 
 namespace jax_rnn {
 
 // Here a row's number counts through all groups.
 class Sequences {
  public:
-  explicit Sequences(const Layer& layer);
+  explicit Sequences(const Timeline& timeline);
 
   int64_t length(int64_t row) const { return masked_ ? lengths_[row] : steps_; }
-  // The times of a row's real steps, or null if those are its first steps.
-  const int32_t* times(int64_t row) const {
-    return masked_ && holes_[row] >= 0 ? times_.data() + holes_[row] : nullptr;
-  }
+  // Whether a row's real steps are any but its first.
+  bool has_holes(int64_t row) const { return masked_ && holes_[row]; }
   // The rows of each group, longest first.
   int64_t by_length(int64_t index) const { return masked_ ? order_[index] : index; }
 
@@ -31,19 +29,21 @@ class Sequences {
  private:
   bool masked_;
   int64_t steps_, longest_, total_;
-  std::vector<int32_t> lengths_, times_;
-  std::vector<int64_t> holes_, order_;
+  std::vector<int64_t> lengths_, order_;
+  std::vector<bool> holes_;
 };
 
 // Rows that go through time together in one direction, longest first. So the rows that have a k-th
 // real step are always the first few. Here `r` counts the cohort's rows and `k` their real steps.
+//
+// A cohort remembers where it last looked in the mask, so each thread of a team makes its own.
 class Cohort {
  public:
   // More rows would push a step's sums out of the second cache, and gain nothing.
   static constexpr int kMostRows = 128;
 
   // Takes `size` rows from Sequences::by_length, from `first` on and `stride` apart.
-  Cohort(const Layer& layer, const Sequences& sequences, int direction, int64_t first,
+  Cohort(const Timeline& timeline, const Sequences& sequences, int direction, int64_t first,
          int64_t stride, int size);
 
   int size() const { return size_; }
@@ -58,15 +58,19 @@ class Cohort {
     return count;
   }
 
+  // Any `k` will do, but one near the last is quickest.
   int64_t Time(int r, int64_t k) const {
     const Row& row = rows_[r];
     const int64_t index = backward_ ? row.length - 1 - k : k;
-    return row.times ? row.times[index] : index;
+    if (!row.has_holes) return index;
+    const Window& window = windows_[r];
+    if (index < window.begin || index >= window.end) MoveWindow(r, index);
+    return times_[r * window_size_ + index - window.begin];
   }
   // The position in an array by step, and in the saved values.
   int64_t Position(int r, int64_t time) const { return rows_[r].origin + time * time_stride_; }
   int64_t SavedPosition(int r, int64_t time) const {
-    return (row(r) * layer_.directions + direction_) * layer_.steps + time;
+    return (row(r) * timeline_.directions + direction_) * timeline_.steps + time;
   }
 
   // From one step to the next that is run, in time and in an array by step.
@@ -75,8 +79,9 @@ class Cohort {
 
   // Whether the k-th step starts from zeros.
   bool Restarts(int r, int64_t k) const {
-    return layer_.restarts &&
-           layer_.restarts[(row(r) * layer_.steps + Time(r, k)) * layer_.directions + direction_];
+    return timeline_.restarts &&
+           timeline_.restarts[(row(r) * timeline_.steps + Time(r, k)) * timeline_.directions +
+                              direction_];
   }
 
   // Zeroes `count` floats from `column` on at each skipped step of an array by step.
@@ -85,14 +90,25 @@ class Cohort {
  private:
   struct Row {
     int64_t number, length, origin;
-    const int32_t* times;
+    bool has_holes;
   };
+  // The real steps of a row with holes whose times are at hand, counted from the earliest.
+  struct Window {
+    int64_t begin, end;
+  };
+  // Shared out among the rows. It spans several blocks of steps, so that going over a block again
+  // seldom moves a window.
+  static constexpr int kWindowTimes = 32 * kMostRows;
 
-  const Layer& layer_;
-  int direction_, size_;
+  void MoveWindow(int r, int64_t index) const;
+
+  const Timeline& timeline_;
+  int direction_, size_, window_size_;
   bool backward_;
   int64_t time_stride_;
   Row rows_[kMostRows];
+  mutable Window windows_[kMostRows];
+  mutable int64_t times_[kWindowTimes];
 };
 
 }  // namespace jax_rnn

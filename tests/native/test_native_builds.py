@@ -38,6 +38,7 @@ CASES = [
     (GRUSpec(701, 83), 6, 17, ()),
     (GRUSpec(3, 17, bidirectional=True), 133, 4, ALL),
     (GRUSpec(7, 9), 2, 300, ("mask",)),
+    (GRUSpec(2, 3, bidirectional=True), 128, 90, ("mask",)),
     (ElmanSpec(1030, 20), 8, 3, ()),
     (ElmanSpec(1030, 20), 8, 17, ()),
     (ElmanSpec(33, 141), 9, 5, ALL),
