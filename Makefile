@@ -12,7 +12,7 @@ CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h')
 SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
-	bench bench-features bench-memory notebooks soak gpu-check clean
+	bench bench-features bench-memory bench-containers notebooks soak gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -56,6 +56,9 @@ bench-features: .venv/.package
 
 bench-memory: .venv-peers/.notebooks
 	$(PEERS)/python benchmarks/memory.py $(ARGS)
+
+bench-containers: .venv/.package
+	$(BIN)/python benchmarks/containers.py
 
 notebooks: .venv-peers/.jupyter
 	$(PEERS)/jupyter lab examples $(ARGS)

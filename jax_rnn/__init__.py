@@ -1,5 +1,6 @@
 """Fast LSTM, GRU and Elman stacks for JAX, behind one call."""
 
+from jax_rnn._backends import registration as _registration
 from jax_rnn._flat import from_canonical, from_flat, params_size, to_canonical, to_flat
 from jax_rnn._layers import explain, rnn, step
 from jax_rnn._params import CellParams, LSTMCarry, init, zero_carry
@@ -27,3 +28,5 @@ __all__ = [
     "unroll",
     "zero_carry",
 ]
+
+_registration.register_handlers()

@@ -21,7 +21,7 @@ import numpy as np
 import optax
 
 import jax_rnn
-from jax_rnn._backends import cpu
+from jax_rnn._backends import cpu, library
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
@@ -64,7 +64,7 @@ def check_cases(count: int, seed: int) -> str:
     """Draws layouts, and for each of them numbers, masks, instruction sets and splits."""
     import conftest  # noqa: F401  Its settings make compiling several times faster.
 
-    if not hasattr(cpu._library(), "__asan_init"):
+    if not hasattr(library.load("cpu"), "__asan_init"):
         sys.exit("cases: the kernel that was loaded has no sanitizers")
     rng, done, layouts, with_gradients = random.Random(seed), 0, 0, 0
     while done < count:

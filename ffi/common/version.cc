@@ -1,7 +1,15 @@
-// Lets Python compare the FFI headers of this build with the installed jaxlib's.
+// Lets Python check that this build fits both its own sources and the installed jaxlib.
 
 #include "xla/ffi/api/c_api.h"
 
-extern "C" __attribute__((visibility("default"))) int jax_rnn_ffi_version() {
-  return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR;
-}
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Raise it, here and in jax_rnn/_backends/library.py, with any change to what Python calls: a
+// function, or a handler's buffers or attributes.
+int jax_rnn_interface_version() { return 1; }
+
+int jax_rnn_ffi_version() { return 1000 * XLA_FFI_API_MAJOR + XLA_FFI_API_MINOR; }
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -13,7 +13,6 @@
 #include <algorithm>
 #include <atomic>
 #include <initializer_list>
-#include <limits>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -149,7 +148,6 @@ void ReadLayer(Arguments& arguments, Need c, Layer& l) {
   l.rows = sizes[l.time_major ? 2 : 1];
   l.steps = sizes[l.time_major ? 1 : 2];
   l.input = sizes[3];
-  Check(l.steps <= std::numeric_limits<int32_t>::max(), "inputs", "has 2^31 steps or more");
   l.inputs = arguments.NextSteps("inputs", l, l.input);
   constexpr auto kBool = ffi::DataType::PRED;
   l.mask = arguments.Next<bool>("mask", {l.groups, l.rows, l.steps}, Need::kOptional, kBool);
@@ -201,12 +199,14 @@ void RunBackward(Layer& l, Arguments& arguments, Results& results, const Threads
   Backward(l, buffers, threads);
 }
 
-std::atomic<int> chosen_threads{0}, forced_slices{0};
+std::atomic<int> chosen_threads{0}, forced_slices{0}, usable_cores{1};
 
 Threads ThreadsOf(ffi::ThreadPool& pool) {
   Threads threads;
   const int chosen = chosen_threads.load();
-  threads.count = chosen > 0 ? chosen : std::max<int>(1, pool.num_threads());
+  // In a container the pool may have a thread for each of the host's cores.
+  const int usual = std::max(1, std::min<int>(pool.num_threads(), usable_cores.load()));
+  threads.count = chosen > 0 ? chosen : usual;
   threads.forced_slices = forced_slices.load();
   threads.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
   return threads;
@@ -291,6 +291,8 @@ int jax_rnn_cpu_configure(const char* instruction_set, int threads, int slices) 
   jax_rnn::forced_slices.store(slices);
   return 1;
 }
+
+void jax_rnn_cpu_set_usable_cores(int cores) { jax_rnn::usable_cores.store(cores); }
 
 }  // extern "C"
 

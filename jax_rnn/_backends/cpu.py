@@ -1,86 +1,24 @@
 """Our C++ kernel in `ffi/cpu`: one layer, in both directions, a call."""
 
-import contextlib
-import ctypes
 import functools
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends import library
+from jax_rnn._backends import cpu_library, library
+from jax_rnn._backends.cpu_library import forced, instruction_set, instruction_sets
 from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 
-_TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
-_MAX_THREADS = 256
+__all__ = ["KERNEL", "forced", "instruction_set", "instruction_sets"]
+
 _FIRST_CACHE_FLOATS = 8192
 # As in ffi/cpu/layer.h.
 _LSTM, _GRU, _TANH, _RELU = range(4)
 _SAVED_VECTORS = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    native = library.load("cpu")
-    native.jax_rnn_cpu_instruction_sets.restype = ctypes.c_char_p
-    native.jax_rnn_cpu_instruction_set.restype = ctypes.c_char_p
-    _configure(native, *_settings_from_environment())
-    for target in _TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(native[target]), platform="cpu")
-    return native
-
-
-def _settings_from_environment() -> tuple[str | None, int | None]:
-    threads = os.environ.get("JAX_RNN_CPU_THREADS")
-    if threads and not (threads.isdecimal() and 1 <= int(threads) <= _MAX_THREADS):
-        raise ValueError(
-            f"JAX_RNN_CPU_THREADS must be a number from 1 to {_MAX_THREADS}, but is {threads!r}."
-        )
-    return os.environ.get("JAX_RNN_CPU_ISA") or None, int(threads) if threads else None
-
-
-def _configure(native: Any, isa: str | None, threads: int | None, slices: int = 0) -> None:
-    if not native.jax_rnn_cpu_configure((isa or "").encode(), threads or 0, slices):
-        raise ValueError(
-            f"The instruction set {isa!r} (JAX_RNN_CPU_ISA) is not one of this machine's: "
-            f"{native.jax_rnn_cpu_instruction_sets().decode()}."
-        )
-
-
-def instruction_sets() -> tuple[str, ...]:
-    """The instruction sets that this machine can run, the fastest last."""
-    return tuple(_library().jax_rnn_cpu_instruction_sets().decode().split())
-
-
-def instruction_set() -> str:
-    """The instruction set in use."""
-    return _library().jax_rnn_cpu_instruction_set().decode()
-
-
-@contextlib.contextmanager
-def forced(
-    isa: str | None = None, threads: int | None = None, slices: int | None = None
-) -> Iterator[None]:
-    """For tests: overrides the kernel's own choices, in programs already compiled too.
-
-    Args:
-        isa: The instruction set.
-        threads: How many ways the work is split, however small it is.
-        slices: How many of those share one sequence, by hidden units.
-    """
-    usual_isa, usual_threads = _settings_from_environment()
-    if threads is not None or slices is not None:
-        threads = max(threads or 1, slices or 1)
-    _configure(_library(), isa or usual_isa, threads or usual_threads, slices or int(bool(threads)))
-    try:
-        yield
-    finally:
-        _configure(_library(), usual_isa, usual_threads)
 
 
 def _cell(spec: Spec) -> int:
@@ -184,7 +122,7 @@ class _CpuKernel(Kernel):
 
     def unavailable(self) -> str | None:
         try:
-            _library()
+            cpu_library.load()
         except library.Unavailable as error:
             return str(error)
         return None

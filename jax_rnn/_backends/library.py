@@ -11,6 +11,8 @@ import jax
 
 import jax_rnn
 
+INTERFACE_VERSION = 1  # As in ffi/common/version.cc.
+
 
 class Unavailable(Exception):
     """A native library cannot be used. The message says why."""
@@ -20,11 +22,12 @@ def _find(name: str) -> Path:
     suffix = "dll" if sys.platform == "win32" else "so"
     file = f"libjax_rnn_{name}.{suffix}"
     override = os.environ.get("JAX_RNN_LIBRARY_DIR")
-    # An editable install has two package folders: the sources, and what was built.
-    folders = [Path(override)] if override else [Path(p, "_native") for p in jax_rnn.__path__]
+    # Inside a clone Python imports the sources, and the binaries are in the installed package.
+    packages = [*jax_rnn.__path__, *(Path(entry, "jax_rnn") for entry in sys.path)]
+    folders = [Path(override)] if override else [Path(package, "_native") for package in packages]
     for folder in folders:
-        if (folder / file).is_file():
-            return folder / file
+        if os.path.isfile(folder / file):  # Unlike pathlib, it passes over a forbidden folder.
+            return (folder / file).absolute()
     if override:
         raise Unavailable(f"{file} is not in JAX_RNN_LIBRARY_DIR ({override})")
     raise Unavailable(
@@ -50,7 +53,7 @@ def load(name: str) -> ctypes.CDLL:
     """Returns `libjax_rnn_<name>`, whose handlers are then safe to register.
 
     Raises:
-        Unavailable: If it is missing, broken or too new for the installed jaxlib.
+        Unavailable: If it is missing, broken, built from other sources, or too new for jaxlib.
     """
     path = _find(name)
     try:
@@ -58,6 +61,12 @@ def load(name: str) -> ctypes.CDLL:
         built = divmod(library.jax_rnn_ffi_version(), 1000)
     except (OSError, AttributeError) as error:
         raise Unavailable(f"{path.name} does not load ({error}); reinstall jax_rnn") from error
+    interface = getattr(library, "jax_rnn_interface_version", lambda: 0)()  # 0.1.0 had none.
+    if interface != INTERFACE_VERSION:
+        raise Unavailable(
+            f"{path} was built from other sources: it has interface {interface}, but these need "
+            f"{INTERFACE_VERSION}; reinstall jax_rnn"
+        )
     # Registering a handler that is too new can stop JAX's backend from starting at all.
     runtime = runtime_ffi_version()
     if built[0] != runtime[0] or built > runtime:

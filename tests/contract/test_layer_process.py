@@ -1,15 +1,22 @@
 """What needs a process of its own: importing, loading the kernel, its switches, and memory."""
 
 import os
+import pickle
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 
 import jax_rnn
-from jax_rnn._backends import cpu
+from jax_rnn._backends import cpu, library
+
+BINARIES = Path(library.load("cpu")._name).parent
 
 # Prints the running sums of ones, [1, 2, 3], and what `explain` says.
 SUMS = """
@@ -40,6 +47,12 @@ def python(*arguments, status=0, **variables):
     return done.stdout
 
 
+def copy_sources(folder):
+    """The package as a clone has it, with no binary."""
+    ignored = shutil.ignore_patterns("_native", "__pycache__")
+    return shutil.copytree(Path(jax_rnn.__file__).parent, folder / "jax_rnn", ignore=ignored)
+
+
 def test_importing_loads_no_framework_and_starts_no_backend():
     script = """
 import sys
@@ -63,7 +76,12 @@ print(xla_bridge.backends_are_initialized())
 
 @pytest.mark.parametrize(
     "fault, reason",
-    [("missing", "is not in"), ("corrupt", "does not load"), ("too_new", "was built for XLA FFI")],
+    [
+        ("missing", "is not in"),
+        ("corrupt", "does not load"),
+        ("too_new", "was built for XLA FFI"),
+        ("stale", "was built from other sources"),
+    ],
 )
 def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason):
     script, variables = SUMS, {"JAX_RNN_LIBRARY_DIR": str(tmp_path)}
@@ -73,7 +91,12 @@ def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason
         header = tmp_path / "xla" / "ffi" / "api" / "c_api.h"
         header.parent.mkdir(parents=True)
         header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 0\n")
-        script, variables = f"{SUMS}jax.ffi.include_dir = lambda: {str(tmp_path)!r}\n", {}
+        script, variables = f"import jax; jax.ffi.include_dir = lambda: {str(tmp_path)!r}{SUMS}", {}
+    if fault == "stale":  # The real binary, beside sources that have moved on.
+        with (copy_sources(tmp_path) / "_backends" / "library.py").open("a") as source:
+            source.write("INTERFACE_VERSION += 1\n")
+        variables = {"JAX_RNN_LIBRARY_DIR": str(BINARIES)}
+        script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}){SUMS}"
     script += "sums(); sums(time_major=True); sums(implementation='cpu')"
 
     output = python("-W", "always::RuntimeWarning", "-c", script, **variables)
@@ -81,6 +104,76 @@ def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason
     assert len(re.findall(f"RuntimeWarning: .*{reason}", output)) == 1
     assert re.search(f"^xla.*{reason}", output, re.MULTILINE)
     assert re.search(f"ValueError: .*cpu.*{reason}", output)
+
+
+def test_sources_in_a_clone_find_the_installed_binary(tmp_path):
+    clone, site = tmp_path / "clone", tmp_path / "site-packages"
+    copy_sources(clone)
+    shutil.copytree(BINARIES, copy_sources(site) / "_native")
+    script = f"""
+import sys
+sys.meta_path[:] = [f for f in sys.meta_path if "editable" not in f.__module__]
+sys.path[:0] = {[str(clone), str(site)]}{SUMS}sums()
+print(jax_rnn.__file__, jax_rnn._backends.library.load("cpu")._name)
+"""
+    output = python("-c", script, JAX_RNN_LIBRARY_DIR="")
+    paths = f"{re.escape(str(clone))}.* {re.escape(str(site))}"
+    assert re.search(rf"\[1.0, 2.0, 3.0\]\ncpu.*\n{paths}", output)
+
+
+def test_a_serialized_executable_runs_after_a_bare_import(tmp_path):
+    spec = jax_rnn.GRUSpec(2, 3)
+    flat = np.linspace(-1, 1, jax_rnn.params_size(spec), dtype=np.float32)
+
+    def loss(flat):
+        return jax_rnn.rnn(spec, flat, np.ones((4, 2), np.float32), implementation="cpu")[1].sum()
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = jax.jit(lambda flat: loss(flat) + jax.grad(loss)(flat)).lower(flat).compile()
+    file = tmp_path / "executable"
+    file.write_bytes(pickle.dumps((serialize_executable.serialize(compiled), flat)))
+    script = """
+import pathlib, pickle, sys
+import jax, jax_rnn
+from jax.experimental.serialize_executable import deserialize_and_load
+parts, flat = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+print(deserialize_and_load(*parts, execution_devices=jax.devices()[:1])(flat).tolist())
+"""
+    assert str(compiled(flat).tolist()) in python("-c", script, file)
+
+
+def test_importing_registers_the_cudnn_handlers():
+    script = """
+import jax
+jax.ffi.register_ffi_target = lambda name, handler, platform: print(name, platform)
+import jax_rnn
+"""
+    expected = {f"jax_rnn_cudnn_{name} CUDA" for name in ("infer", "forward", "backward")}
+    assert expected <= set(python("-c", script).splitlines())
+
+
+def test_a_switch_may_be_set_after_the_import():
+    slowest = cpu.instruction_sets()[0]
+    output = python("-c", f"{SUMS}import os; os.environ['JAX_RNN_CPU_ISA'] = {slowest!r}; sums()")
+    assert re.search(f"cpu.*{slowest}", output)
+
+
+def test_a_large_pool_splits_work_as_the_usable_cores_do():
+    """A split by rows changes the order of the gradient's sums, so the bits tell splits apart."""
+    script = """
+import jax, numpy as np, jax_rnn
+from jax_rnn._backends import cores, cpu
+cores.usable = lambda: 1
+spec, rng = jax_rnn.GRUSpec(16, 32), np.random.default_rng(0)
+flat = rng.normal(0, 0.1, jax_rnn.params_size(spec)).astype(np.float32)
+inputs = rng.normal(size=(256, 50, 16)).astype(np.float32)
+gradient = jax.jit(jax.grad(lambda flat: jax_rnn.rnn(spec, flat, inputs)[1].sum()))
+usual = np.asarray(gradient(flat))
+for threads in (1, 32):
+    with cpu.forced(threads=threads):
+        print(np.array_equal(usual, gradient(flat)))
+"""
+    assert python("-c", script, NPROC="32", PJRT_NPROC="32").split() == ["True", "False"]
 
 
 def test_cudnn_without_a_gpu_is_refused():

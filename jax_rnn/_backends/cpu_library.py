@@ -1,0 +1,91 @@
+"""Loads the CPU kernel's library, and gives it its settings."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+
+import jax
+
+from jax_rnn._backends import cores, library
+
+_TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
+_MAX_THREADS = 256
+
+
+@functools.cache
+def _registered() -> ctypes.CDLL:
+    native = library.load("cpu")
+    native.jax_rnn_cpu_instruction_sets.restype = ctypes.c_char_p
+    native.jax_rnn_cpu_instruction_set.restype = ctypes.c_char_p
+    for target in _TARGETS:
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(native[target]), platform="cpu")
+    return native
+
+
+def prepare() -> ctypes.CDLL:
+    """Registers the handlers, and applies the settings as they are now. Starts no backend.
+
+    Raises:
+        library.Unavailable: If the library cannot be used.
+        ValueError: If a setting in the environment is wrong.
+    """
+    native = _registered()
+    native.jax_rnn_cpu_set_usable_cores(cores.usable())
+    _configure(native, *_settings_from_environment())
+    return native
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """`prepare` at the first use, since a program may change its settings after its imports."""
+    return prepare()
+
+
+def _settings_from_environment() -> tuple[str | None, int | None]:
+    threads = os.environ.get("JAX_RNN_CPU_THREADS")
+    if threads and not (threads.isdecimal() and 1 <= int(threads) <= _MAX_THREADS):
+        raise ValueError(
+            f"JAX_RNN_CPU_THREADS must be a number from 1 to {_MAX_THREADS}, but is {threads!r}."
+        )
+    return os.environ.get("JAX_RNN_CPU_ISA") or None, int(threads) if threads else None
+
+
+def _configure(native: ctypes.CDLL, isa: str | None, threads: int | None, slices: int = 0) -> None:
+    if not native.jax_rnn_cpu_configure((isa or "").encode(), threads or 0, slices):
+        raise ValueError(
+            f"The instruction set {isa!r} (JAX_RNN_CPU_ISA) is not one of this machine's: "
+            f"{native.jax_rnn_cpu_instruction_sets().decode()}."
+        )
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The instruction sets that this machine can run, the fastest last."""
+    return tuple(load().jax_rnn_cpu_instruction_sets().decode().split())
+
+
+def instruction_set() -> str:
+    """The instruction set in use."""
+    return load().jax_rnn_cpu_instruction_set().decode()
+
+
+@contextlib.contextmanager
+def forced(
+    isa: str | None = None, threads: int | None = None, slices: int | None = None
+) -> Iterator[None]:
+    """For tests: overrides the kernel's own choices, in programs already compiled too.
+
+    Args:
+        isa: The instruction set.
+        threads: How many ways the work is split, however small it is.
+        slices: How many of those share one sequence, by hidden units.
+    """
+    usual_isa, usual_threads = _settings_from_environment()
+    if threads is not None or slices is not None:
+        threads = max(threads or 1, slices or 1)
+    _configure(load(), isa or usual_isa, threads or usual_threads, slices or int(bool(threads)))
+    try:
+        yield
+    finally:
+        _configure(load(), usual_isa, usual_threads)
