@@ -1,5 +1,6 @@
 """Checks of the array arguments that several public functions share."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -7,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._spec import as_size
-
-Shape = tuple[int, ...]
+from jax_rnn._types import Shape
 
 _FLOAT_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+_ADDITIVE_BELOW = -1e3  # Additive masks use -1e4, -1e9, the lowest float or -inf.
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
@@ -82,7 +83,20 @@ def as_flags(name: str, flags: Any, shape: Shape) -> Any:
             f"`{name}` has shape {flags.shape}, but needs {shape}: that of the inputs without "
             "their features."
         )
+    warn_if_additive(name, flags)
     return flags if flags.dtype == bool else flags != 0
+
+
+def warn_if_additive(name: str, flags: Any) -> None:
+    """Warns of a mask that is meant to be added to logits, whose zeros mark what it keeps."""
+    if jnp.issubdtype(flags.dtype, jnp.floating) and _is_readable(flags):
+        values = np.asarray(flags).astype(np.float64)
+        if values.min(initial=0) <= _ADDITIVE_BELOW and values.max(initial=0) <= 0:
+            warnings.warn(
+                f"`{name}` holds {values.min():g} and nothing above 0, like an additive mask, but "
+                f"here 0 means false and all else true. Pass `{name} == 0` to keep its zeros.",
+                stacklevel=3,
+            )
 
 
 def as_lengths(seq_lengths: Any, batch_shape: Shape, steps: int) -> Any:

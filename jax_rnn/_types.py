@@ -1,0 +1,22 @@
+"""Names for the types that cross between parts of the library."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+from jax.typing import ArrayLike
+
+Shape: TypeAlias = tuple[int, ...]
+
+# Containers of arrays, nested in any way. Python's types cannot say more about those.
+PyTree: TypeAlias = Any
+
+# Lengths and flags may also be written as lists.
+ArrayOrList: TypeAlias = ArrayLike | Sequence["ArrayOrList"]
+
+Implementation: TypeAlias = Literal["cpu", "cudnn", "hoisted", "xla"] | None
+
+Activation: TypeAlias = Callable[[jax.Array], jax.Array]
+
+# `(carry, x) -> (carry, y)`, as `lax.scan` takes it.
+StepFn: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
