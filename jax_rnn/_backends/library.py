@@ -23,8 +23,8 @@ def _find(name: str) -> Path:
     file = f"libjax_rnn_{name}.{suffix}"
     override = os.environ.get("JAX_RNN_LIBRARY_DIR")
     # Inside a clone Python imports the sources, and the binaries are in the installed package.
-    packages = [*jax_rnn.__path__, *(Path(entry, "jax_rnn") for entry in sys.path)]
-    folders = [Path(override)] if override else [Path(package, "_native") for package in packages]
+    packages = [*map(Path, jax_rnn.__path__), *(Path(entry, "jax_rnn") for entry in sys.path)]
+    folders = [Path(override)] if override else [package / "_native" for package in packages]
     for folder in folders:
         if os.path.isfile(folder / file):  # Unlike pathlib, it passes over a forbidden folder.
             return (folder / file).absolute()
