@@ -14,7 +14,7 @@ from cases import Case
 from contestant import jax_runner, ours
 
 import jax_rnn
-from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
+from jax_rnn._backends.cudnn import algorithms
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
 
 
@@ -35,10 +35,8 @@ def compare_algorithms(dtype: str, hidden: int, batch: int, training: bool, step
         if algorithm == Algorithm.STANDARD or runtime.fallbacks() == before:
             runs[algorithm] = run
     times = timing.race(runs, rounds=3) if len(runs) > 1 else {}
-    candidates = cudnn_algorithms.candidates(spec, buffers.x.dtype, False, runtime.gpus)
-    winners = (
-        a for a in candidates if a in runs and cudnn_algorithms.wins(a, spec, batch, training)
-    )
+    candidates = algorithms.candidates(spec, buffers.x.dtype, False, runtime.gpus)
+    winners = (a for a in candidates if a in runs and algorithms.wins(a, spec, batch, training))
     chosen = next(winners, Algorithm.STANDARD)
     loss = f"{times[chosen] / min(times.values()):.2f}x" if times else "no other runs"
     figures = (times.get(algorithm, "-") for algorithm in Algorithm)

@@ -20,8 +20,7 @@ import numpy as np
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends import cudnn, library
-from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
-from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn import algorithms, calls
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
 
 SMALL = Job(LSTMSpec(16, 32, 2, bidirectional=True), Algorithm.STANDARD, allow_tf32=False)
@@ -47,7 +46,7 @@ def numbers(**cells: jax_rnn.Spec) -> bool:
         dtype, gpus = jnp.dtype(name), gpu_raw.runtime().gpus
         for algorithm in (
             Algorithm.STANDARD,
-            *cudnn_algorithms.candidates(spec, dtype, False, gpus),
+            *algorithms.candidates(spec, dtype, False, gpus),
         ):
             verdict = cudnn.KERNEL.self_check.verdict(Job(spec, algorithm, tf32), dtype)
             outcome = verdict.fault or ("declined by cuDNN" if verdict.declined else "agrees")
@@ -62,10 +61,8 @@ def _acceptance(job: Job, buffers: Any) -> str:
             return "declined"
         if not any(fallbacks := gpu_raw.run(gpu_raw.train, job, buffers)[1]):
             return "runs"
-        size = cudnn_calls.reserve_bytes_per_row
-        with mock.patch.object(
-            cudnn_calls, "reserve_bytes_per_row", lambda *a: 8 * size(*a) + 2**20
-        ):
+        size = calls.reserve_bytes_per_row
+        with mock.patch.object(calls, "reserve_bytes_per_row", lambda *a: 8 * size(*a) + 2**20):
             if not any(gpu_raw.run(gpu_raw.train, job, buffers)[1]):
                 return "RESERVE TOO SMALL"
     except jax.errors.JaxRuntimeError as error:
@@ -283,9 +280,7 @@ def plugin() -> bool:
 
 PROBES: dict[str, Callable[[], bool]] = {
     "numbers-lstm": lambda: numbers(LSTM=LSTMSpec(128, 128), GRU=GRUSpec(128, 128)),
-    "numbers-options": lambda: numbers(
-        projection=LSTMSpec(128, 128, proj_size=64), clip=LSTMSpec(128, 128, cell_clip=1.0)
-    ),
+    "numbers-options": lambda: numbers(projection=LSTMSpec(128, 128, proj_size=64)),
     "numbers-elman": lambda: numbers(
         tanh=ElmanSpec(128, 128), relu=ElmanSpec(128, 128, nonlinearity="relu")
     ),

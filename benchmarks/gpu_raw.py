@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_rnn
 from jax_rnn._backends import cudnn
-from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn import calls
 from jax_rnn._backends.cudnn.calls import Buffers, Job
 from jax_rnn._backends.cudnn.runtime import Fallbacks, Runtime
 
@@ -41,13 +41,13 @@ def draw(spec: jax_rnn.Spec, dtype: Any, batch: int, steps: int, lengths: Any = 
 
 def infer(job: Job, buffers: Buffers) -> jax.Array:
     """The outputs."""
-    return cudnn_calls.forward(job, buffers, training=False)[0]
+    return calls.forward(job, buffers, training=False)[0]
 
 
 def train(job: Job, buffers: Buffers, dy: Any = None) -> dict[str, Any]:
     """Both passes. The results are their own cotangents, unless `dy` is given."""
-    y, states, reserve = cudnn_calls.forward(job, buffers, training=True)
-    dx, dw, dstates = cudnn_calls.backward(
+    y, states, reserve = calls.forward(job, buffers, training=True)
+    dx, dw, dstates = calls.backward(
         job, buffers, y, reserve, y if dy is None else dy, states, for_weights=True
     )
     return {"y": y, "states": states, "dx": dx, "dw": dw, "dstates": dstates}

@@ -167,6 +167,8 @@ def test_junk_in_the_padding_changes_no_bit(implementation, kind, junk):
 )
 def test_nan_in_a_real_step_reaches_its_own_row_only(implementation, spec):
     case = cases.draw(spec).with_steps(seq_lengths=np.int32([5, 4, 3]))
+    if not cases.serves(implementation, spec):
+        return cases.assert_served_as_documented(case, implementation)
     want = cases.expected(case)
     case.inputs[1, 2, 0] = np.nan
     (carry, outputs), (d_params, *d_rows) = jax.device_get(cases.train(case, implementation))

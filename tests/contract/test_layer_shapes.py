@@ -100,7 +100,8 @@ def test_numpys_float64_counts_as_float32_without_x64(implementation):
 
 
 def test_jaxs_strict_modes_find_nothing(implementation):
-    spec = LSTMSpec(3, 5, 2, dropout=0.5, forget_bias=1.0, cell_clip=0.5)
+    clip = None if implementation == "cudnn" else 0.5
+    spec = LSTMSpec(3, 5, 2, dropout=0.5, forget_bias=1.0, cell_clip=clip)
     steps = [s for s in cases.STEP_ARGUMENTS if cases.serves(implementation, spec, [s])]
     case = cases.draw(spec, steps=steps, dtype="bfloat16")
     options = {"dropout_key": jax.random.key(0), "checkpoint_every": 2}
@@ -131,8 +132,9 @@ def test_type_matches_reference_or_is_refused(implementation, kind, dtype):
 
 
 def test_float32_stays_float32_with_x64_on(implementation):
+    clip = None if implementation == "cudnn" else 0.9
     with jax.enable_x64():
-        case = cases.draw(LSTMSpec(3, 5, forget_bias=1.0, cell_clip=0.9))
+        case = cases.draw(LSTMSpec(3, 5, forget_bias=1.0, cell_clip=clip))
         case = case.with_steps(seq_lengths=np.int64([2, 5, 0])).replace(carry=None)
         got = cases.train(case, implementation)
     assert dtypes(got) == {"float32"}

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from jax_rnn._backends import cudnn, library
-from jax_rnn._backends.cudnn import runtime as cudnn_runtime
+from jax_rnn._backends.cudnn import runtime
 from jax_rnn._backends.cudnn.check import Verdict
 
 SOURCES = Path(__file__).parent / "host"
@@ -62,11 +62,11 @@ def private_handlers():
 def _registered_handlers():
     native = private_handlers()
     host().stand_in_wrap(native.jax_rnn_cudnn_forward, native.jax_rnn_cudnn_backward)
-    cudnn_runtime.register("cpu", host().stand_in_forward, host().stand_in_backward)
+    runtime.register("cpu", host().stand_in_forward, host().stand_in_backward)
     return native
 
 
-class HostRuntime(cudnn_runtime.Runtime):
+class HostRuntime(runtime.Runtime):
     """The CPU, posing as one H100."""
 
     platform = "cpu"
@@ -74,11 +74,11 @@ class HostRuntime(cudnn_runtime.Runtime):
     def __init__(self):
         self.libraries = (host()._name, host()._name)
         self.handlers = _registered_handlers()
-        self.gpus = [cudnn_runtime.Gpu((9, 0), 132)]
+        self.gpus = [runtime.Gpu((9, 0), 132)]
 
 
 def new_kernel(self_check=False):
-    """A kernel on the stand-in. The self-check compiles a scan each time, so it is optional."""
+    """A kernel on the stand-in. The self-check would spoil the counts, so it is optional."""
     kernel = cudnn.CudnnKernel(HostRuntime())
     if not self_check:
         kernel.self_check.verdict = lambda job, dtype: Verdict()

@@ -1,5 +1,8 @@
 """The places where keeping the contract takes work around cuDNN."""
 
+import dataclasses
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +19,7 @@ from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
         (GRUSpec(3, 4, 2, reverse=True), ()),
         (GRUSpec(3, 4, 2, reverse=True), ("seq_lengths",)),
         (LSTMSpec(3, 4, 2, reverse=True), ("seq_lengths", "mask")),
-        (LSTMSpec(3, 4, 2, bidirectional=True, proj_size=2, cell_clip=0.4), ("mask",)),
+        (LSTMSpec(3, 4, 2, bidirectional=True, proj_size=2), ("mask",)),
         (LSTMSpec(3, 4, 2, bidirectional=True, bias=False, forget_bias=1.5), ("seq_lengths",)),
     ],
 )
@@ -90,6 +93,7 @@ def test_a_loss_on_a_slice_of_the_outputs_equals_the_scans():
     [
         (LSTMSpec(3, 4, peephole=True), {}, "no `peephole`"),
         (LSTMSpec(3, 4, proj_size=2, proj_clip=1.0), {}, "no `proj_clip`"),
+        (LSTMSpec(3, 4, cell_clip=0.4), {}, "not `cell_clip`"),
         (LSTMSpec(3, 4, proj_size=4), {}, "`proj_size` below"),
         (LSTMSpec(3, 4, proj_size=5), {}, "`proj_size` below"),
         (LSTMSpec(3, 4, gate_fn=jax.nn.hard_sigmoid), {}, "no `gate_fn`"),
@@ -105,3 +109,19 @@ def test_what_cudnn_cannot_express_goes_to_the_scan(kernel, monkeypatch, spec, o
     monkeypatch.setattr("jax_rnn._backends.cpu.KERNEL", kernel)
     line = jax_rnn.explain(spec, case.params, case.inputs, **options)
     assert line.startswith("xla") and reason in line
+
+
+@dataclasses.dataclass(frozen=True)
+class WideSpec(GRUSpec):
+    """It has all the fields of a GRU."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BareSpec:
+    """It has none."""
+
+
+@pytest.mark.parametrize("spec", [WideSpec(3, 4), BareSpec()], ids=["subclass", "unrelated"])
+def test_any_other_type_of_spec_is_refused_by_name(kernel, spec):
+    reason = kernel.refusal(types.SimpleNamespace(spec=spec))
+    assert reason == f"cuDNN has no cell for `{type(spec).__name__}`"

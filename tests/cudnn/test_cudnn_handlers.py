@@ -11,8 +11,7 @@ from cudnn.stand_in import counting, fault, read
 
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
-from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn import algorithms, calls
 from jax_rnn._backends.cudnn.calls import Algorithm, Buffers, Job
 from jax_rnn._backends.cudnn.runtime import Gpu
 
@@ -136,7 +135,7 @@ def test_explain_names_the_algorithm(spec, dtype, batch, lengths, algorithms):
 @pytest.mark.parametrize("gpu", [Gpu((7, 5), 132), Gpu((8, 6), 132), Gpu((8, 0), 56)])
 def test_the_static_algorithm_needs_every_gpu_to_suit_it(gpu):
     gpus = [Gpu((9, 0), 132), gpu]
-    assert not cudnn_algorithms.candidates(LSTMSpec(128, 768), np.dtype("float16"), False, gpus)
+    assert not algorithms.candidates(LSTMSpec(128, 768), np.dtype("float16"), False, gpus)
 
 
 def test_the_static_algorithm_computes_the_same():
@@ -214,15 +213,15 @@ BUFFERS = Buffers(
 )
 def test_the_handlers_check_their_buffers(change, text):
     with pytest.raises(RUNTIME_ERRORS, match=text):
-        finished(cudnn_calls.forward, JOB, BUFFERS._replace(**change), training=False)
+        finished(calls.forward, JOB, BUFFERS._replace(**change), training=False)
 
 
 def test_the_stand_in_spoils_the_reserve_and_the_handler_insists_on_an_alias(monkeypatch):
-    y, states, reserve = cudnn_calls.forward(JOB, BUFFERS, training=True)
+    y, states, reserve = calls.forward(JOB, BUFFERS, training=True)
     ffi_call, reserves = jax.ffi.ffi_call, []
 
     def backward(reserve):
-        return finished(cudnn_calls.backward, JOB, BUFFERS, y, reserve, y, states, for_weights=True)
+        return finished(calls.backward, JOB, BUFFERS, y, reserve, y, states, for_weights=True)
 
     def keep_reserve(*arguments, **options):
         def call(*operands, **attributes):

@@ -1,6 +1,7 @@
-"""Nothing runs on cuDNN until it has matched the scan on the device."""
+"""Nothing runs on cuDNN until it has matched the reference on the device."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,14 @@ from cudnn.stand_in import counting, fault, read
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends import choice, cpu, cudnn
+from jax_rnn._backends.cudnn import check, reference
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
 from jax_rnn._backends.cudnn.check import Verdict
+from jax_rnn._backends.cudnn.kernel import _warn_once
 from jax_rnn._backends.cudnn.runtime import Gpu
+from jax_rnn._backends.kernel import Operands, Results
 
-RELU, CLIPPED = ElmanSpec(3, 4, nonlinearity="relu"), LSTMSpec(3, 4, cell_clip=2.0)
+RELU, LSTM = ElmanSpec(3, 4, nonlinearity="relu"), LSTMSpec(3, 4)
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +31,7 @@ def kernel(kernel, monkeypatch):
     monkeypatch.setattr(cudnn, "KERNEL", fresh)
     monkeypatch.setattr(cpu, "KERNEL", fresh)
     choice.warn_once.cache_clear()
+    _warn_once.cache_clear()
     return fresh
 
 
@@ -41,8 +46,8 @@ def train(case, implementation=None):
     [
         (RELU, "bfloat16", Algorithm.STANDARD),
         (RELU, "float16", Algorithm.PERSIST_STATIC),
-        (CLIPPED, "bfloat16", Algorithm.PERSIST_STATIC_SMALL_H),
-        (CLIPPED, "float16", Algorithm.STANDARD),
+        (LSTM, "bfloat16", Algorithm.PERSIST_STATIC_SMALL_H),
+        (LSTM, "float16", Algorithm.STANDARD),
         (ElmanSpec(3, 4, bidirectional=True), "float64", Algorithm.STANDARD),
         (LSTMSpec(3, 4, proj_size=2), "bfloat16", Algorithm.STANDARD),
     ],
@@ -68,11 +73,9 @@ def test_the_default_runs_cudnn_after_one_check():
     "name, spec, dtype, text",
     [
         ("swap_gates", GRUSpec(3, 4), "float32", "STANDARD.*differs by"),
-        ("wrong_persistent", GRUSpec(3, 4), "float32", "SMALL_H.*differs by"),
         ("fail_forward", GRUSpec(3, 4), "float32", "CUDNN_STATUS_EXECUTION_FAILED"),
-        ("swap_gates", CLIPPED, "bfloat16", "differs by"),
-        ("unclipped_gradient", CLIPPED, "bfloat16", "the gradient differs by"),
-        ("lose_nan", RELU, "bfloat16", "NaN in the inputs"),
+        ("swap_gates", LSTM, "bfloat16", "differs by"),
+        ("halve_weight_gradients", LSTM, "bfloat16", r"gradients.weights.*differs by 0.5"),
     ],
 )
 def test_a_wrong_library_is_never_used(name, spec, dtype, text):
@@ -84,7 +87,86 @@ def test_a_wrong_library_is_never_used(name, spec, dtype, text):
             train(case, "cudnn")
     cases.assert_outcome(outcome, cases.expected(case), dtype)
     line = jax_rnn.explain(spec, case.params, case.inputs)
-    assert line.startswith("xla") and "failed a comparison with the scan" in line
+    assert line.startswith("xla") and "failed its self-check" in line
+
+
+def test_a_wrong_persistent_algorithm_leaves_the_standard_one_in_use():
+    case = cases.draw(GRUSpec(3, 4))
+    with fault("wrong_persistent"):
+        with pytest.warns(RuntimeWarning, match="does without.*SMALL_H.*differs by"):
+            line = jax_rnn.explain(case.spec, case.params, case.inputs)
+        for implementation in (None, "cudnn"):
+            with counting("backward_weights_calls") as counts:
+                cases.assert_outcome(train(case, implementation), cases.expected(case))
+            assert counts["backward_weights_calls"] == 1
+            assert read("last_algorithm") == Algorithm.STANDARD
+    assert line.startswith("cudnn: cuDNN 92900, STANDARD") and "SMALL_H) failed" in line
+
+
+def test_a_lack_of_memory_is_raised_and_not_remembered():
+    """A fall back to the scan would let a later backward pass read a reserve of zeros."""
+    case = cases.draw(GRUSpec(3, 4))
+    gradient = jax.jit(jax.grad(cases.loss(case, None), (0, 1, 2)))
+    arguments = case.params, case.inputs, case.carry
+    with fault("no_memory"), pytest.raises(check._RUNTIME_ERRORS, match="out of device memory"):
+        gradient(*arguments)
+    cases.assert_gradients_close(gradient(*arguments), cases.expected(case).gradients)
+    line = jax_rnn.explain(case.spec, *arguments)
+    assert line.startswith("cudnn: cuDNN 92900, PERSIST_STATIC_SMALL_H")
+
+
+def test_an_error_that_comes_once_is_no_fault(kernel):
+    with fault("fail_forward_once"):
+        verdict = kernel.self_check.verdict(Job(RELU, Algorithm.STANDARD, False), np.dtype("f4"))
+        assert read("fail_forward_once") == 0
+    assert verdict == Verdict()
+
+
+def test_a_relu_that_loses_nan_runs_only_when_cudnn_is_named():
+    case = cases.draw(RELU)
+    spoiled = case.replace(inputs=np.full_like(case.inputs, np.nan))
+    with fault("lose_nan"):
+        with pytest.warns(RuntimeWarning, match="slower scan.*loses a NaN"):
+            assert np.isnan(train(spoiled).values[1]).all()
+        with pytest.warns(RuntimeWarning, match="loses a NaN.*Only implementation"):
+            jax_rnn.explain(RELU, case.params, case.inputs, implementation="cudnn")
+        with counting("backward_weights_calls") as counts:
+            cases.assert_outcome(train(case, "cudnn"), cases.expected(case))
+    assert counts["backward_weights_calls"] == 1
+
+
+def test_the_check_compiles_only_cudnns_calls(kernel, caplog):
+    """A scan's gradient would add seconds to the first call on a GPU."""
+    job = Job(GRUSpec(3, 4, bidirectional=True), Algorithm.STANDARD, True)
+    jax.config.update("jax_log_compiles", True)  # For all threads.
+    try:
+        assert kernel.self_check.verdict(job, np.dtype("f4")) == Verdict()
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    assert re.findall(r"Compiling (?:jit\()?(\w+)", caplog.text) == ["_with_cudnn"] * 2
+
+
+@pytest.mark.parametrize("steps", [(), ("seq_lengths", "mask")], ids=["full", "ragged"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        LSTMSpec(3, 5, 2, bidirectional=True),
+        LSTMSpec(3, 5, 3, proj_size=2),
+        GRUSpec(3, 5, 2, bidirectional=True),
+        ElmanSpec(3, 5, 2),
+        ElmanSpec(3, 5, bidirectional=True, nonlinearity="relu"),
+    ],
+)
+def test_its_reference_agrees_with_the_contracts(spec, steps):
+    def flatten(params):
+        parts = [cell[k] for kinds in ((0, 1, 4), (2, 3)) for cell in params for k in kinds]
+        return np.concatenate([part.ravel() for part in parts if part is not None])
+
+    case = cases.draw(spec, 4, 6, steps, dtype="float64")
+    operands = Operands(flatten(case.params), case.inputs, case.carry, case.real_steps(), None)
+    values, (d_params, *others) = cases.expected(case)
+    got = reference.run(spec, operands, Results(*case.cotangent))
+    cases.assert_outcome(got, (values, (flatten(d_params), *others)), "float64")
 
 
 def test_an_algorithm_that_the_check_could_not_run_is_not_used():

@@ -42,7 +42,7 @@ def serves(implementation, spec, steps=(), dtype="float32"):
         return False
     if implementation == "cpu":
         return dtype != "float64" and not getattr(spec, "proj_size", None)
-    beyond_cudnn = any(getattr(spec, name, None) for name in ("peephole", "proj_clip"))
+    beyond_cudnn = any(getattr(spec, name, None) for name in ("peephole", "cell_clip", "proj_clip"))
     narrows = (getattr(spec, "proj_size", None) or 0) < spec.hidden_size
     return narrows and not beyond_cudnn and "resets" not in steps
 

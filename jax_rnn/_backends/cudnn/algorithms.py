@@ -8,21 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_rnn._backends.cudnn.calls import Algorithm
+from jax_rnn._backends.cudnn.cells import cell_of
 from jax_rnn._backends.cudnn.runtime import Gpu
-from jax_rnn._spec import ElmanSpec, GRUSpec, Spec
-
-
-def _small_h_limit(spec: Spec, training: bool) -> int:
-    # cuDNN's backward pass has the lower limit, and both passes must use one algorithm.
-    return (128 if training else 192) * (2 if isinstance(spec, ElmanSpec) else 1)
+from jax_rnn._spec import Spec
 
 
 def _suits_static(spec: Spec, dtype: np.dtype, gpus: Sequence[Gpu]) -> bool:
     return (
         dtype == np.float16
         and spec.num_cells == 1
-        and not isinstance(spec, GRUSpec)
-        and spec.hidden_size <= 1024
+        and spec.hidden_size <= max(cell_of(spec).static_units)
         and spec.hidden_size % 128 == spec.input_size % 128 == 0
         and bool(gpus)
         and all(g.capability >= (8, 0) and g.capability != (8, 6) for g in gpus)
@@ -35,7 +30,7 @@ def candidates(spec: Spec, dtype: np.dtype, ragged: bool, gpus: Sequence[Gpu]) -
     if ragged or dtype == np.float64 or spec.carry_size != spec.hidden_size:
         return []
     found = []
-    if spec.hidden_size <= _small_h_limit(spec, training=False):
+    if spec.hidden_size <= max(cell_of(spec).small_h_units):
         found.append(Algorithm.PERSIST_STATIC_SMALL_H)
     if _suits_static(spec, dtype, gpus):
         found.append(Algorithm.PERSIST_STATIC)
@@ -44,8 +39,13 @@ def candidates(spec: Spec, dtype: np.dtype, ragged: bool, gpus: Sequence[Gpu]) -
 
 def wins(candidate: Algorithm, spec: Spec, batch: int, training: bool) -> bool:
     """Whether one of the `candidates` should beat the standard algorithm here."""
+    cell = cell_of(spec)
     if candidate == Algorithm.PERSIST_STATIC_SMALL_H:
-        return spec.hidden_size <= _small_h_limit(spec, training)
-    if isinstance(spec, ElmanSpec) and batch >= 96 and spec.hidden_size >= 896:
-        return False
-    return batch % 8 == 0 and batch <= 128
+        # Between the two limits PyTorch trains with a persistent forward pass and a standard
+        # backward one. Our handlers give a reserve only to the algorithm that wrote it, so both
+        # passes are standard there. The case "between" in benchmarks/gpu.py times the difference.
+        forward, backward = cell.small_h_units
+        return spec.hidden_size <= (backward if training else forward)
+    few_rows, many_rows = cell.static_units
+    fits = spec.hidden_size <= (few_rows if batch < 96 else many_rows)
+    return fits and batch % 8 == 0 and batch <= 128

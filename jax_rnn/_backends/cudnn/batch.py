@@ -12,19 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn import calls
 from jax_rnn._backends.cudnn.calls import Buffers, Job
+from jax_rnn._backends.cudnn.cells import Mode, cell_of
 from jax_rnn._backends.kernel import Gradients, Operands, Results
 from jax_rnn._flat import params_size
 from jax_rnn._params import Carry, LSTMCarry
-from jax_rnn._spec import LSTMSpec, Spec
+from jax_rnn._spec import Spec
 
 
 class _Rows:
     """Moves a batch's sequences and states to cuDNN's layout and back."""
 
     def __init__(self, spec: Spec, mask: Any, has_holes: bool) -> None:
-        self._is_lstm = isinstance(spec, LSTMSpec)
+        self._is_lstm = cell_of(spec).mode == Mode.LSTM
         self._flips = spec.reverse and mask is None
         self._mask = self._kept = self._places = self._sources = self._lengths = None
         if mask is None:
@@ -98,9 +99,7 @@ def forward(
 ) -> tuple[Results, jax.Array | None]:
     """Returns the results and the reserve. `operands` are one group's, without that axis."""
     rows = _Rows(job.spec, operands.mask, has_holes)
-    y, states, reserve = cudnn_calls.forward(
-        job, _buffers(job.spec, rows, operands), training=training
-    )
+    y, states, reserve = calls.forward(job, _buffers(job.spec, rows, operands), training=training)
     return Results(rows.states_out(states, operands.carry), rows.sequences_out(y)), reserve
 
 
@@ -118,7 +117,7 @@ def backward(
     rows = _Rows(job.spec, operands.mask, has_holes)
     y = rows.sequences_in(outputs)
     dy = jnp.zeros_like(y) if cotangents.outputs is None else rows.sequences_in(cotangents.outputs)
-    dx, dweights, dstates = cudnn_calls.backward(
+    dx, dweights, dstates = calls.backward(
         job,
         _buffers(job.spec, rows, operands),
         y,

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_rnn._backends.cudnn import runtime as cudnn_runtime
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._backends.cudnn import runtime
+from jax_rnn._backends.cudnn.cells import cell_of
+from jax_rnn._spec import Spec
 
 
 class Algorithm(enum.IntEnum):
@@ -45,31 +46,24 @@ def reserve_bytes_per_row(spec: Spec, dtype: Any, steps: int) -> int:
     and the handlers compare it with the real answer on every call.
     """
     hidden = spec.hidden_size
-    if isinstance(spec, LSTMSpec):
-        per_cell = 5 * hidden if spec.proj_size is None else 6 * hidden + spec.proj_size
-    else:
-        per_cell = 6 * hidden if isinstance(spec, GRUSpec) else hidden
+    per_cell = cell_of(spec).saved_per_unit * hidden
+    if spec.carry_size != hidden:
+        per_cell += hidden + spec.carry_size
     between_layers = (spec.num_cells - spec.num_directions) * hidden
     padding = 512 + 32 * spec.num_cells
     return np.dtype(dtype).itemsize * steps * (spec.num_cells * per_cell + between_layers) + padding
 
 
-def _cell_mode(spec: Spec) -> int:
-    if isinstance(spec, ElmanSpec):
-        return 0 if spec.nonlinearity == "relu" else 1
-    return 2 if isinstance(spec, LSTMSpec) else 3
-
-
 def _attributes(job: Job, buffers: Buffers) -> dict[str, Any]:
     spec = job.spec
     return {
-        "cell": np.int32(_cell_mode(spec)),
+        "cell": np.int32(cell_of(spec).mode),
         "algorithm": np.int32(job.algorithm),
         "hidden_size": np.int32(spec.hidden_size),
         "carry_size": np.int32(spec.carry_size),
         "layers": np.int32(spec.num_layers),
         "directions": np.int32(spec.num_directions),
-        "cell_clip": np.float64(getattr(spec, "cell_clip", None) or math.inf),
+        "cell_clip": np.float64(math.inf),
         "allow_tf32": job.allow_tf32,
         "ragged": buffers.lengths is not None,
     }
@@ -87,7 +81,7 @@ def forward(job: Job, buffers: Buffers, *, training: bool) -> tuple[Any, tuple[A
     if training:
         row = reserve_bytes_per_row(job.spec, dtype, steps)
         types.append(jax.ShapeDtypeStruct((batch, row), np.uint8))
-    call = jax.ffi.ffi_call(cudnn_runtime.FORWARD if training else cudnn_runtime.INFER, types)
+    call = jax.ffi.ffi_call(runtime.FORWARD if training else runtime.INFER, types)
     y, *states = call(*jax.tree.leaves(buffers), **_attributes(job, buffers))
     reserve = states.pop() if training else None
     return y, tuple(states), reserve
@@ -108,7 +102,7 @@ def backward(
     types = _types(reserve, buffers.x, *buffers.states, *([buffers.weights] if for_weights else []))
     # cuDNN overwrites the reserve. Told so, XLA copies it first if anything else still needs it.
     aliases = {len(operands) - 1: 0}
-    call = jax.ffi.ffi_call(cudnn_runtime.BACKWARD, types, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call(runtime.BACKWARD, types, input_output_aliases=aliases)
     _, dx, *rest = call(*operands, **_attributes(job, buffers))
     dweights = rest.pop() if for_weights else None
     return dx, dweights, tuple(rest)

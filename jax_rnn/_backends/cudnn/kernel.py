@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends import library
-from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
-from jax_rnn._backends.cudnn import batch as cudnn_batch
+from jax_rnn._backends.cudnn import algorithms, batch, cells
 from jax_rnn._backends.cudnn.calls import Algorithm, Job, reserve_bytes_per_row
-from jax_rnn._backends.cudnn.check import SelfCheck
+from jax_rnn._backends.cudnn.check import SelfCheck, Verdict
 from jax_rnn._backends.cudnn.runtime import Runtime
 from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
 from jax_rnn._flat import from_flat, to_flat
 from jax_rnn._params import Params
-from jax_rnn._spec import GRUSpec, LSTMSpec, Spec
+from jax_rnn._spec import Spec
 from jax_rnn._transforms import groups
 
 # JAX's matmul precisions that ask for no more than TF32 gives.
@@ -30,15 +30,9 @@ _FIRST_VERSION_WITH_BFLOAT16 = 91300
 _MAX_ELEMENTS = 2**31 - 1  # cuDNN's sizes and strides are 32 bits wide.
 
 
-def _inexpressible(spec: Spec) -> str | None:
-    for option in ("gate_fn", "activation_fn", "peephole", "proj_clip"):
-        if getattr(spec, option, None):
-            return f"cuDNN has no `{option}`"
-    if isinstance(spec, GRUSpec) and not spec.reset_after:
-        return "cuDNN's GRU has only `reset_after=True`"
-    if isinstance(spec, LSTMSpec) and (spec.proj_size or 0) >= spec.hidden_size:
-        return "cuDNN needs a `proj_size` below `hidden_size`"
-    return None
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _each_group(run: Callable[..., Any], *arguments: Any) -> Any:
@@ -70,7 +64,7 @@ class CudnnKernel(Kernel):
         return None
 
     def refusal(self, call: Call) -> str | None:
-        if reason := _inexpressible(call.spec):
+        if reason := cells.inexpressible(call.spec):
             return reason
         if call.has_resets:
             return "cuDNN has no `resets`"
@@ -85,8 +79,8 @@ class CudnnKernel(Kernel):
         return None
 
     def distrust(self, call: Call, operands: Operands) -> str | None:
-        spec, (count, batch, steps, _) = call.spec, operands.inputs.shape
-        rows = count * batch // groups.count(operands.weights)
+        spec, (count, size, steps, _) = call.spec, operands.inputs.shape
+        rows = count * size // groups.count(operands.weights)
         width = max(spec.input_size, spec.num_directions * spec.num_gates * spec.hidden_size)
         largest = max(rows * max(steps, spec.num_cells) * width, operands.weights.shape[1])
         if largest > _MAX_ELEMENTS:
@@ -94,21 +88,28 @@ class CudnnKernel(Kernel):
                 f"cuDNN would work on an array of {largest} elements, and takes {_MAX_ELEMENTS} "
                 "(`checkpoint_every` or a smaller batch divides the work)"
             )
-        # The standard algorithm stands behind the others, so it is always checked.
-        for algorithm in (Algorithm.STANDARD, *self._candidates(call)):
-            job = self._job(call, algorithm)
-            if fault := self.self_check.verdict(job, self.compute_dtype(call)).fault:
-                return fault
+        # The standard algorithm stands behind the others, so only its faults rule cuDNN out.
+        standard = self._verdict(call, Algorithm.STANDARD)
+        if standard.fault or (standard.loses_nan and call.implementation is None):
+            return standard.fault or standard.loses_nan
+        if standard.loses_nan:
+            _warn_once(f'{standard.loses_nan}. Only implementation="cudnn" makes jax_rnn use it.')
+        # These are checked now, since `choose` may be called from inside XLA's compiler.
+        for algorithm in self._candidates(call):
+            if fault := self._verdict(call, algorithm).fault:
+                _warn_once(f"jax_rnn does without one of cuDNN's faster algorithms: {fault}.")
         return None
 
     def describe(self, call: Call) -> str:
-        batch = math.prod(call.batch_shape)
-        infers, trains = (self.choose(call, batch, training) for training in (False, True))
+        rows = math.prod(call.batch_shape)
+        infers, trains = (self.choose(call, rows, training) for training in (False, True))
         algorithm = infers.algorithm.name
         if trains != infers:
             algorithm += f" ({trains.algorithm.name} for gradients)"
         tf32 = " with TF32 products" if infers.allow_tf32 else ""
-        return f"cuDNN {self.runtime.version}, {algorithm}, {self.compute_dtype(call)}{tf32}"
+        line = f"cuDNN {self.runtime.version}, {algorithm}, {self.compute_dtype(call)}{tf32}"
+        objections = (self._objection(call, candidate) for candidate in self._candidates(call))
+        return " ".join("; ".join([line, *filter(None, objections)]).split())
 
     def compute_dtype(self, call: Call) -> np.dtype:
         return call.dtype if call.dtype.itemsize == 2 else call.state_dtype
@@ -143,30 +144,34 @@ class CudnnKernel(Kernel):
     ) -> Gradients:
         job = self.choose(call, operands.inputs.shape[1], training=True)
         run = functools.partial(
-            cudnn_batch.backward, job, has_holes=call.has_mask, for_weights=for_weights
+            batch.backward, job, has_holes=call.has_mask, for_weights=for_weights
         )
         operands = operands._replace(weights=groups.repeat(operands.weights, len(outputs)))
         return _each_group(run, operands, outputs, residuals[0], cotangents)
 
-    def choose(self, call: Call, batch: int, training: bool) -> Job:
+    def choose(self, call: Call, rows: int, training: bool) -> Job:
         """The fastest algorithm that has shown itself right. The answer never changes."""
         for algorithm in self._candidates(call):
-            job = self._job(call, algorithm)
-            wins = cudnn_algorithms.wins(algorithm, call.spec, batch, training)
-            if wins and not self.self_check.verdict(job, self.compute_dtype(call)).declined:
-                return job
+            wins = algorithms.wins(algorithm, call.spec, rows, training)
+            if wins and not self._objection(call, algorithm):
+                return self._job(call, algorithm)
         return self._job(call, Algorithm.STANDARD)
 
     def _forward(self, call: Call, operands: Operands, *, training: bool) -> Any:
         job = self.choose(call, operands.inputs.shape[1], training)
-        run = functools.partial(
-            cudnn_batch.forward, job, has_holes=call.has_mask, training=training
-        )
+        run = functools.partial(batch.forward, job, has_holes=call.has_mask, training=training)
         return _each_group(run, operands)
 
     def _candidates(self, call: Call) -> list[Algorithm]:
         ragged, dtype = call.has_lengths or call.has_mask, self.compute_dtype(call)
-        return cudnn_algorithms.candidates(call.spec, dtype, ragged, self.runtime.gpus)
+        return algorithms.candidates(call.spec, dtype, ragged, self.runtime.gpus)
+
+    def _verdict(self, call: Call, algorithm: Algorithm) -> Verdict:
+        return self.self_check.verdict(self._job(call, algorithm), self.compute_dtype(call))
+
+    def _objection(self, call: Call, algorithm: Algorithm) -> str | None:
+        """Why a persistent algorithm is not used where it would win, or None."""
+        return next(filter(None, self._verdict(call, algorithm)), None)
 
     def _job(self, call: Call, algorithm: Algorithm) -> Job:
         allow_tf32 = self.compute_dtype(call) == np.float32 and call.precision in _TF32_PRECISIONS

@@ -249,6 +249,9 @@ int cudnnRNNForward(Handle* handle, Rnn* rnn, int training, const int* lengths, 
                               : !reserve && !reserve_bytes);
   REQUIRE(kNotSupported, !(rnn->algorithm && stand_in_get("refuse_persistent_forward")));
   REQUIRE(kExecutionFailed, !stand_in_get("fail_forward"));
+  const bool fail_once = stand_in_get("fail_forward_once");
+  if (fail_once) stand_in_set("fail_forward_once", 0);
+  REQUIRE(kExecutionFailed, !fail_once);
   stand_in_count(training ? "training_calls" : "inference_calls");
   stand_in_set("last_algorithm", rnn->algorithm);
   stand_in_set("last_math", rnn->math);
@@ -297,6 +300,9 @@ int cudnnRNNBackwardWeights_v8(Handle* handle, Rnn* rnn, int mode, const int* le
   const Array gradient(dweights, rnn->type);
   Vector dw = gradient.Read(0, rnn->weights());
   Recurrence(*rnn, *x_shape, x, y, hx, Body(reserve)).AddWeightGradients(dw);
+  if (stand_in_get("halve_weight_gradients")) {
+    for (double& value : dw) value /= 2;
+  }
   gradient.Write(0, dw);
   return kSuccess;
 }

@@ -15,8 +15,7 @@ from cudnn import stand_in
 from cudnn.real_library import wheels
 
 import jax_rnn
-from jax_rnn._backends.cudnn import algorithms as cudnn_algorithms
-from jax_rnn._backends.cudnn import calls as cudnn_calls
+from jax_rnn._backends.cudnn import algorithms, calls
 from jax_rnn._backends.cudnn.calls import Algorithm, Buffers, Job
 
 CONFIGURATIONS = 160
@@ -29,7 +28,7 @@ def draw_job(rng):
     both = rng.random() < 0.5
     spec = rng.choice(
         [
-            jax_rnn.LSTMSpec(*sizes, bidirectional=both, cell_clip=rng.choice([None, 3.0])),
+            jax_rnn.LSTMSpec(*sizes, bidirectional=both),
             jax_rnn.LSTMSpec(*sizes, bidirectional=both, proj_size=hidden // 2 or None),
             jax_rnn.GRUSpec(*sizes, bidirectional=both),
             jax_rnn.ElmanSpec(
@@ -39,8 +38,8 @@ def draw_job(rng):
     )
     steps, batch = rng.randint(1, 12), rng.choice([1, 1, 3, 8])
     lengths = [rng.randint(1, steps) for _ in range(batch)] if rng.random() < 0.4 else None
-    candidates = cudnn_algorithms.candidates(spec, dtype, lengths is not None, [])
-    winners = [a for a in candidates if cudnn_algorithms.wins(a, spec, batch, training=True)]
+    candidates = algorithms.candidates(spec, dtype, lengths is not None, [])
+    winners = [a for a in candidates if algorithms.wins(a, spec, batch, training=True)]
     job = Job(spec, rng.choice([Algorithm.STANDARD, *winners, *winners]), rng.random() < 0.5)
     return job, buffers_for(spec, dtype, steps, batch, lengths)
 
@@ -56,9 +55,9 @@ def buffers_for(spec, dtype, steps, batch, lengths=None):
 
 
 def all_passes(job, buffers):
-    y, states, _ = cudnn_calls.forward(job, buffers, training=False)
-    reserve = cudnn_calls.forward(job, buffers, training=True)[2]
-    return cudnn_calls.backward(job, buffers, y, reserve, y, states, for_weights=True)
+    y, states, _ = calls.forward(job, buffers, training=False)
+    reserve = calls.forward(job, buffers, training=True)[2]
+    return calls.backward(job, buffers, y, reserve, y, states, for_weights=True)
 
 
 def main():
@@ -85,9 +84,7 @@ def main():
             "error": error,
             "fallbacks": [int(count) for count in np.subtract(runtime.fallbacks(), before)],
             "ragged": buffers.lengths is not None,
-            "spare_bytes_per_row": cudnn_calls.reserve_bytes_per_row(
-                job.spec, buffers.x.dtype, steps
-            )
+            "spare_bytes_per_row": calls.reserve_bytes_per_row(job.spec, buffers.x.dtype, steps)
             - last_reserve.value / batch,
             "cells": job.spec.num_cells,
         }
