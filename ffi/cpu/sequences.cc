@@ -45,34 +45,33 @@ Cohort::Cohort(const Timeline& timeline, const Sequences& sequences, int directi
     const int64_t row = sequences.by_length(first + r * stride);
     const int64_t origin = timeline.time_major ? group_start * timeline.steps + row - group_start
                                                : row * timeline.steps;
-    rows_[r] = {row, sequences.length(row), origin, sequences.has_holes(row)};
-    windows_[r] = {0, 0};
+    int64_t* const window = sequences.has_holes(row) ? windows_ + r * window_size_ : nullptr;
+    rows_[r] = {row, sequences.length(row), origin, window, -kWindowTimes};
   }
 }
 
-// Centres row r's window on its real step `index`. The loops do not branch on the mask, whose holes
-// a processor cannot predict.
-void Cohort::MoveWindow(int r, int64_t index) const {
-  const bool* real = timeline_.mask + row(r) * timeline_.steps;
-  int64_t* const times = times_ + r * window_size_;
-  Window& window = windows_[r];
-  const int64_t begin = std::max<int64_t>(0, index - window_size_ / 2);
+// Centres the window on the real step `index`, as far as the row's ends allow. The loops do not
+// branch on each flag, which a processor could not predict.
+void Cohort::MoveWindow(const Row& row, int64_t index) const {
+  const bool* real = timeline_.mask + row.number * timeline_.steps;
+  const int64_t count = std::min<int64_t>(window_size_, row.length);
+  const int64_t begin = std::clamp<int64_t>(index - count / 2, 0, row.length - count);
 
   // `earlier` real steps lie before `time`. The first search starts from the nearer end.
   int64_t time = 0, earlier = 0;
-  if (window.end > 0) {
-    time = times[0];
-    earlier = window.begin;
-  } else if (begin > length(r) / 2) {
+  if (row.window_begin >= 0) {
+    time = row.window[0];
+    earlier = row.window_begin;
+  } else if (begin > row.length / 2) {
     time = timeline_.steps;
-    earlier = length(r);
+    earlier = row.length;
   }
   while (earlier > begin) earlier -= real[--time];
   while (earlier < begin) earlier += real[time++];
 
-  const int64_t count = std::min<int64_t>(window_size_, length(r) - begin);
-  for (int64_t found = 0; found < count; found += real[time++]) times[found] = time;
-  window = {begin, begin + count};
+  int64_t* const window = row.window;
+  for (int64_t found = 0; found < count; found += real[time++]) window[found] = time;
+  row.window_begin = begin;
 }
 
 void Cohort::ZeroSkipped(float* array, int64_t width, int64_t column, int64_t count) const {

@@ -45,6 +45,8 @@ class Cohort {
   // Takes `size` rows from Sequences::by_length, from `first` on and `stride` apart.
   Cohort(const Timeline& timeline, const Sequences& sequences, int direction, int64_t first,
          int64_t stride, int size);
+  Cohort(const Cohort&) = delete;
+  Cohort& operator=(const Cohort&) = delete;
 
   int size() const { return size_; }
   int64_t steps() const { return rows_[0].length; }
@@ -62,10 +64,9 @@ class Cohort {
   int64_t Time(int r, int64_t k) const {
     const Row& row = rows_[r];
     const int64_t index = backward_ ? row.length - 1 - k : k;
-    if (!row.has_holes) return index;
-    const Window& window = windows_[r];
-    if (index < window.begin || index >= window.end) MoveWindow(r, index);
-    return times_[r * window_size_ + index - window.begin];
+    if (!row.window) return index;
+    if (static_cast<uint64_t>(index - row.window_begin) >= window_size_) MoveWindow(row, index);
+    return row.window[index - row.window_begin];
   }
   // The position in an array by step, and in the saved values.
   int64_t Position(int r, int64_t time) const { return rows_[r].origin + time * time_stride_; }
@@ -90,25 +91,23 @@ class Cohort {
  private:
   struct Row {
     int64_t number, length, origin;
-    bool has_holes;
-  };
-  // The real steps of a row with holes whose times are at hand, counted from the earliest.
-  struct Window {
-    int64_t begin, end;
+    // With holes, the times of some real steps in order, from the `window_begin`-th earliest on.
+    int64_t* window;
+    mutable int64_t window_begin;  // Far below zero until the first use.
   };
   // Shared out among the rows. It spans several blocks of steps, so that going over a block again
   // seldom moves a window.
   static constexpr int kWindowTimes = 32 * kMostRows;
 
-  void MoveWindow(int r, int64_t index) const;
+  void MoveWindow(const Row& row, int64_t index) const;
 
   const Timeline& timeline_;
-  int direction_, size_, window_size_;
+  int direction_, size_;
+  uint64_t window_size_;
   bool backward_;
   int64_t time_stride_;
   Row rows_[kMostRows];
-  mutable Window windows_[kMostRows];
-  mutable int64_t times_[kWindowTimes];
+  mutable int64_t windows_[kWindowTimes];
 };
 
 }  // namespace jax_rnn
