@@ -9,10 +9,10 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h')
-SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install
+SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
-	bench bench-features bench-memory bench-containers notebooks soak gpu-check clean
+	bench bench-features bench-memory bench-containers notebooks soak test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -36,6 +36,10 @@ test-native: .venv/.test
 
 test-install: .venv/.test
 	$(BIN)/python -m pytest tests/install $(ARGS)
+
+# It has its own environment, since JAX looks for a GPU wherever the CUDA plugin is installed.
+test-h100: .venv-h100/.h100
+	JAX_PLATFORMS=cpu .venv-h100/bin/python -m pytest tests/h100 $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -71,7 +75,7 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-peers build dist
+	rm -rf .venv .venv-peers .venv-h100 build dist
 
 .SECONDARY:
 
@@ -91,6 +95,10 @@ clean:
 	touch $@
 
 %/.notebooks: requirements/notebooks.txt | %/.package
+	$*/bin/python -m pip install --quiet -r $<
+	touch $@
+
+%/.h100: requirements/h100.txt | %/.package
 	$*/bin/python -m pip install --quiet -r $<
 	touch $@
 
