@@ -70,8 +70,9 @@ def main() -> None:
     names = (algorithm.name for algorithm in Algorithm)
     title = f"One LSTM layer over {steps} steps, in milliseconds:"
     timing.print_header(title, "Type", "Units", "Batch", "Pass", *names, "Chosen", "Chosen / best")
-    # Inference matters most where only it can use the small algorithm.
-    sizes = [(8, True)] if tiny else [(64, True), (128, True), (192, False), (512, True)]
+    # From 129 to 192 units only inference is given the small algorithm, so both are timed there.
+    real_sizes = [(64, True), (128, True), (192, False), (192, True), (512, True)]
+    sizes = [(8, True)] if tiny else real_sizes
     grid = itertools.product(
         ("float32", "float16", "bfloat16"), sizes, (8,) if tiny else (8, 128, 1024)
     )

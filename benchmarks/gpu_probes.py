@@ -27,21 +27,10 @@ SMALL = Job(LSTMSpec(16, 32, 2, bidirectional=True), Algorithm.STANDARD, allow_t
 LENGTHS = np.array([7, 2, 5, 1])
 
 
-def _on_gpu() -> bool:
-    """False in a rehearsal, which is too slow for the real sizes."""
-    return jax.default_backend() == "gpu"
-
-
-def _types() -> list[str]:
-    runtime = gpu_raw.runtime()
-    new = (runtime.version or 0) >= 91300 and all(gpu.capability >= (8, 0) for gpu in runtime.gpus)
-    return ["float32", "float16", *["bfloat16"] * new]
-
-
 def numbers(**cells: jax_rnn.Spec) -> bool:
-    """Values, gradients and NaN against the scan, for every type and algorithm that we use."""
+    """Values, gradients and NaN against the reference, for every type and algorithm that we use."""
     faults = 0
-    types = [(name, False) for name in (*_types(), "float64")] + [("float32", True)]
+    types = [(name, False) for name in (*gpu_raw.types(), "float64")] + [("float32", True)]
     for (cell, spec), (name, tf32) in itertools.product(cells.items(), types):
         dtype, gpus = jnp.dtype(name), gpu_raw.runtime().gpus
         for algorithm in (
@@ -49,9 +38,11 @@ def numbers(**cells: jax_rnn.Spec) -> bool:
             *algorithms.candidates(spec, dtype, False, gpus),
         ):
             verdict = cudnn.KERNEL.self_check.verdict(Job(spec, algorithm, tf32), dtype)
-            outcome = verdict.fault or ("declined by cuDNN" if verdict.declined else "agrees")
-            print(f"{cell}, {'TF32' if tf32 else name}, {algorithm.name}: {outcome}")
-            faults += verdict.fault is not None
+            outcome = next(filter(None, verdict), "agrees")
+            wrong = bool(verdict.fault or verdict.loses_nan)
+            subject = f"{cell}, {'TF32' if tf32 else name}, {algorithm.name}"
+            print(f"{'FAILED ' * wrong}{subject}: {outcome}")
+            faults += wrong
     return not faults
 
 
@@ -85,12 +76,12 @@ def acceptance(algorithm: Algorithm) -> bool:
         ("Elman 384", ElmanSpec(128, 384), 8, None),
     ]
     answers: list[str] = []
-    for name, spec, batch, lengths in shapes if _on_gpu() else shapes[:1]:
+    for name, spec, batch, lengths in shapes if gpu_raw.on_gpu() else shapes[:1]:
         row = {
             dtype: _acceptance(
                 Job(spec, algorithm, True), gpu_raw.draw(spec, dtype, batch, 7, lengths)
             )
-            for dtype in _types()
+            for dtype in gpu_raw.types()
         }
         print(f"{name}: " + ", ".join(f"{dtype} {answer}" for dtype, answer in row.items()))
         answers += row.values()
@@ -144,9 +135,9 @@ def padding() -> bool:
 def repeatability(repeats: int = 20) -> bool:
     """Whether the same call gives the same bits."""
     print(f"CUBLAS_WORKSPACE_CONFIG={os.environ.get('CUBLAS_WORKSPACE_CONFIG', '(unset)')}")
-    spec, size = LSTMSpec(64, 128, 2, bidirectional=True), (32, 50) if _on_gpu() else (1, 2)
+    spec, size = LSTMSpec(64, 128, 2, bidirectional=True), (32, 50) if gpu_raw.on_gpu() else (1, 2)
     for dtype, algorithm in itertools.product(
-        _types(), (Algorithm.STANDARD, Algorithm.PERSIST_STATIC_SMALL_H)
+        gpu_raw.types(), (Algorithm.STANDARD, Algorithm.PERSIST_STATIC_SMALL_H)
     ):
         run = jax.jit(functools.partial(gpu_raw.train, Job(spec, algorithm, True)))
         buffers = gpu_raw.draw(spec, dtype, *size)
@@ -280,7 +271,7 @@ def plugin() -> bool:
 
 PROBES: dict[str, Callable[[], bool]] = {
     "numbers-lstm": lambda: numbers(LSTM=LSTMSpec(128, 128), GRU=GRUSpec(128, 128)),
-    "numbers-options": lambda: numbers(projection=LSTMSpec(128, 128, proj_size=64)),
+    "numbers-projection": lambda: numbers(projection=LSTMSpec(128, 128, proj_size=64)),
     "numbers-elman": lambda: numbers(
         tanh=ElmanSpec(128, 128), relu=ElmanSpec(128, 128, nonlinearity="relu")
     ),

@@ -23,6 +23,18 @@ def runtime() -> Runtime:
     return cudnn.KERNEL.runtime
 
 
+def on_gpu() -> bool:
+    """False in a rehearsal, which is too slow for the real sizes."""
+    return jax.default_backend() == "gpu"
+
+
+def types() -> list[str]:
+    """The types up to float32 that this cuDNN takes on this GPU."""
+    loaded = runtime()
+    new = (loaded.version or 0) >= 91300 and all(gpu.capability >= (8, 0) for gpu in loaded.gpus)
+    return ["float32", "float16", *["bfloat16"] * new]
+
+
 def draw(spec: jax_rnn.Spec, dtype: Any, batch: int, steps: int, lengths: Any = None) -> Buffers:
     """Seeded buffers in host memory."""
     rng = np.random.default_rng(0)

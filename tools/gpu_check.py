@@ -1,51 +1,68 @@
-"""Builds jax_rnn and checks its cuDNN path on this machine's GPU, offline, in eight minutes.
+"""Builds jax_rnn and checks it on this machine's GPU, offline, in under ten minutes.
 
-It needs JAX with CUDA, pytest, chex, pip, scikit-build-core, CMake and a C++ compiler, and uses
-pytest-xdist, Flax and PyTorch if they are there. It installs nothing into the environment.
+It needs JAX with CUDA, Flax, pytest, chex, CMake and a C++ compiler, and uses pytest-xdist and
+PyTorch if they are there. It installs nothing into the environment.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import dataclasses
 import importlib.util
 import os
+import re
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
-SITE = WORK / "site"
-# Seconds from the start at which each stage is stopped. What one saves, the next may use.
-BUILT_BY, CHECKED_BY, PEERS_BY, DONE_BY = 120, 270, 410, 465
+# Seconds from the start at which each stage is stopped. What one saves, the next may use, and what
+# is left at the end goes to the steps that were stopped.
+BUILT_BY, CHECKED_BY, PEERS_BY, DONE_BY = 150, 360, 500, 570
+CORES = os.cpu_count() or 1
+OUT_OF_TIME = "out of time"
 REHEARSAL = "REHEARSAL on the host stand-in for cuDNN. Nothing below is a GPU result."
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One Python process."""
+    """One process. It reports each thing that is wrong on a line that starts with FAILED."""
 
     title: str
     arguments: tuple[str, ...]
-    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    environment: tuple[tuple[str, str], ...] = ()
     may_crash: bool = False  # It gives cuDNN what jax_rnn never does, so a crash is an answer.
+    program: str = sys.executable
 
 
 def _probe(title: str, name: str, may_crash: bool = False, **environment: str) -> Step:
-    return Step(title, ("benchmarks/gpu_probes.py", name), environment, may_crash)
+    return Step(title, ("benchmarks/gpu_probes.py", name), tuple(environment.items()), may_crash)
 
 
+DEFAULTS = tuple(
+    Step(f"By default: {title}", ("benchmarks/gpu_defaults.py", name))
+    for name, title in {
+        "layers": "options and transformations",
+        "models": "Flax modules, attention and decoding",
+        "sizes-float32": "real sizes in float32",
+        "sizes-half": "real sizes in half types",
+    }.items()
+)
 PROBES = (
+    _probe("The plugin: FFI version, scratch memory, default choice", "plugin"),
     _probe("Numbers: LSTM and GRU", "numbers-lstm"),
-    _probe("Numbers: projection and clip", "numbers-options"),
+    _probe("Numbers: projection", "numbers-projection"),
     _probe("Numbers: Elman", "numbers-elman"),
     _probe("Shapes and reserve: STANDARD", "accepts-standard"),
     _probe("Shapes and reserve: PERSIST_STATIC_SMALL_H", "accepts-small-h"),
     _probe("Shapes and reserve: PERSIST_STATIC", "accepts-static"),
-    _probe("The plugin: FFI version, scratch memory, default choice", "plugin"),
     _probe("Among CUDA graphs", "graphs", XLA_FLAGS="--xla_gpu_graph_min_graph_size=1"),
     _probe("One empty row", "one-empty-row", may_crash=True),
     _probe("All rows empty", "all-rows-empty", may_crash=True),
@@ -58,21 +75,48 @@ PROBES = (
 )
 
 
+def suite(title: str, *selection: str, workers: int = 1) -> Step:
+    """A run of pytest that has named its tests and shown their failures, wherever it is stopped."""
+    parallel = ("-n", str(workers)) if workers > 1 and importlib.util.find_spec("xdist") else ()
+    options = ("-p", "failures_at_once", "-v", "--tb=short", "-rN")
+    return Step(title, ("-m", "pytest", *options, *parallel, *selection))
+
+
+def _search_path(variable: str, *folders: Path) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Ends a step and its workers. Each Python among them first prints where it stands."""
+    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(process.pid, signal.SIGABRT)
+        time.sleep(1)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait(5)
+
+
 class Check:
     """Runs steps against one clock, and keeps their output in a report."""
 
-    def __init__(self, report: Path, rehearse: bool) -> None:
-        self.failed: list[str] = []
-        self._report, self._rehearse, self._start = report, rehearse, time.monotonic()
+    def __init__(self, report: Path, rehearse: bool, work: Path = WORK) -> None:
+        self.work, self.rehearse = work, rehearse
+        self.verdicts: dict[Step, str] = {}  # Of the steps that have not passed.
+        self._findings: dict[Step, list[str]] = {}
+        self._report, self._start = report, time.monotonic()
+        self._interrupted = threading.Event()
         self._environment = {
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(
-                filter(None, [str(SITE), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
-            ),
+            "PATH": _search_path("PATH", Path(sys.executable).parent),
+            "PYTHONPATH": _search_path("PYTHONPATH", ROOT, ROOT / "tests", ROOT / "tools"),
             "PYTHONUNBUFFERED": "1",
-            "JAX_RNN_LIBRARY_DIR": str(SITE / "jax_rnn" / "_native"),
+            "PYTHONFAULTHANDLER": "1",
+            "JAX_RNN_LIBRARY_DIR": str(work / "built" / "jax_rnn" / "_native"),
             "JAX_PLATFORMS": "cpu" if rehearse else "cuda,cpu",
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share the GPU.
+            "JAX_COMPILATION_CACHE_DIR": str(work / "compiled"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            # Several processes share the GPU and the cores.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "OPENBLAS_NUM_THREADS": "2",
         }
         self._environment.pop("CUBLAS_WORKSPACE_CONFIG", None)
         report.parent.mkdir(parents=True, exist_ok=True)
@@ -89,63 +133,112 @@ class Check:
 
     def _execute(self, step: Step, deadline: float) -> tuple[int | None, str]:
         """The exit status, which is None if time ran out, and the output."""
-        on_stand_in = self._rehearse and step.arguments[0].endswith(".py")
-        command = [sys.executable, *("-m", "cudnn.rehearse") * on_stand_in, *step.arguments]
-        limit = None if self._rehearse else max(0, deadline - self.elapsed)
+
+        def is_over() -> bool:
+            return self._interrupted.is_set() or (self.elapsed >= deadline and not self.rehearse)
+
+        if is_over():
+            return None, "It was not started."
+        on_stand_in = self.rehearse and step.arguments[0].endswith(".py")
+        command = [step.program, *("-m", "cudnn.rehearse") * on_stand_in, *step.arguments]
         # A file, not a pipe, which a stopped step's own workers could hold open.
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             try:
-                status = subprocess.run(
+                process = subprocess.Popen(
                     command,
                     cwd=ROOT,
-                    env=self._environment | step.environment,
+                    env=self._environment | dict(step.environment),
                     stdout=output,
                     stderr=subprocess.STDOUT,
-                    timeout=limit,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                status = None
+                    start_new_session=True,
+                )
+            except FileNotFoundError:
+                return 127, f"FAILED: {step.program} is not installed."
+            while (status := process.poll()) is None and not is_over():
+                time.sleep(0.05)
+            if status is None:
+                _stop(process)
             output.seek(0)
             return status, output.read()
 
+    def _record(self, step: Step, status: int | None, output: str) -> None:
+        verdict = OUT_OF_TIME if status is None else f"exit {status}" if status else "ok"
+        self.say(f"\n== {step.title}: {verdict} ({self.elapsed:.0f} s in)\n{output.rstrip()}")
+        findings = re.findall(r"^FAILED.*", output, re.MULTILINE)
+        if status == 0 or (step.may_crash and status is not None and status < 0):
+            # A second try does not undo what the first one found.
+            if not self._findings.get(step):
+                self.verdicts.pop(step, None)
+        else:
+            self.verdicts[step] = verdict
+            self._findings[step] = [*dict.fromkeys([*self._findings.get(step, []), *findings])]
+
     def run(self, *steps: Step, deadline: float, at_once: int = 1) -> bool:
-        """Reports the steps in order, and returns whether all so far have passed."""
+        """Reports each step as it ends, and returns whether all so far have passed."""
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
-            outcomes = pool.map(lambda step: self._execute(step, deadline), steps)
-            for step, (status, output) in zip(steps, outcomes, strict=True):
-                verdict = "out of time" if status is None else f"exit {status}" if status else "ok"
-                self.say(
-                    f"\n== {step.title}: {verdict} ({self.elapsed:.0f} s in)\n{output.rstrip()}"
-                )
-                crashed = status is not None and status < 0
-                if status != 0 and not (step.may_crash and crashed):
-                    self.failed.append(f"{step.title} ({verdict})")
-        return not self.failed
+            running = {pool.submit(self._execute, step, deadline): step for step in steps}
+            try:
+                for done in concurrent.futures.as_completed(running):
+                    self._record(running[done], *done.result())
+            except BaseException:
+                self._interrupted.set()  # The steps are in their own sessions, so Ctrl-C missed.
+                raise
+        return not self.verdicts
+
+    def finish_stopped(self, deadline: float) -> None:
+        """Runs again what ran out of time. What it had compiled by then is in the cache."""
+        for step in [step for step, verdict in self.verdicts.items() if verdict == OUT_OF_TIME]:
+            if self.elapsed < deadline:
+                self.run(step, deadline=deadline)
+
+    def summary(self) -> str:
+        """Each step that failed, with the first things that it found."""
+        lines = []
+        for step, verdict in self.verdicts.items():
+            findings = self._findings[step]
+            lines += [f"FAILED: {step.title} ({verdict})", *(f"  {f:.300}" for f in findings[:10])]
+            lines += [f"  and {len(findings) - 10} more"] * (len(findings) > 10)
+        return "\n".join(lines) or "Every step ran and passed."
 
 
-def run_stages(check: Check, rehearse: bool) -> None:
+def build(check: Check, source: Path = ROOT) -> bool:
+    """Builds with CMake itself, since pip would pass over a failure and install no kernels."""
+    folder = str(check.work / "built")
+    shutil.rmtree(folder, ignore_errors=True)
+    commands = {
+        "Configure": ("-S", str(source), "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
+        "Build": ("--build", folder, "--parallel", str(CORES)),
+        "Collect the libraries": ("--install", folder, "--prefix", folder),
+    }
+    steps = [Step(title, arguments, program="cmake") for title, arguments in commands.items()]
+    load = "from jax_rnn._backends.library import load; load('cpu'); load('cudnn')"
+    steps.append(Step("Load the libraries", ("-c", load)))
+    return all(check.run(step, deadline=BUILT_BY) for step in steps)
+
+
+def run_stages(check: Check) -> None:
     """Stops early only if there is nothing to check."""
     # Asked for by name, since JAX falls back to the CPU when it sees no GPU.
-    platform = "cpu" if rehearse else "cuda"
+    platform = "cpu" if check.rehearse else "cuda"
     devices = Step("Devices", ("-c", f"import jax; print(jax.devices('{platform}'))"))
     if not check.run(devices, deadline=BUILT_BY):
         check.say("\nThis needs JAX with CUDA, and a GPU. With neither, try --rehearse.")
         return
-    shutil.rmtree(SITE, ignore_errors=True)
-    offline = ("--no-index", "--no-build-isolation", "--no-deps", "--quiet")
-    build = Step("Build", ("-m", "pip", "install", *offline, "--target", str(SITE), str(ROOT)))
-    if not check.run(build, deadline=BUILT_BY):
+    if not build(check):
         return
 
-    half = max(1, min(8, (os.cpu_count() or 1) // 2))
-    workers = ("-n", str(half)) if half > 1 and importlib.util.find_spec("xdist") else ()
-    contract = ("-m", "pytest", "tests/contract", "-k", "cudnn", "-q", "--tb=short", *workers)
-    check.run(Step("Contract suite", contract), *PROBES, deadline=CHECKED_BY, at_once=half + 1)
+    half = max(1, min(8, CORES // 2))
+    contract = suite("Contract suite", "tests/contract", "-k", "cudnn", workers=half)
+    check.run(contract, *DEFAULTS, *PROBES, deadline=CHECKED_BY, at_once=half + 1)
 
     # Timings have the GPU to themselves.
-    tiny = ("--tiny",) * rehearse
+    tiny = ("--tiny",) * check.rehearse
     check.run(Step("Beside the peers", ("benchmarks/gpu.py", *tiny)), deadline=PEERS_BY)
-    check.run(Step("Algorithms", ("benchmarks/gpu_algorithms.py", *tiny)), deadline=DONE_BY)
+    check.finish_stopped(PEERS_BY)
+    algorithms = Step("Algorithms", ("benchmarks/gpu_algorithms.py", *tiny))
+    tuned = Step("Beside a tuned Flax", ("benchmarks/gpu_flax.py", *tiny))
+    check.run(algorithms, tuned, deadline=DONE_BY)
+    check.finish_stopped(DONE_BY)
 
 
 def main() -> int:
@@ -153,14 +246,15 @@ def main() -> int:
     parser.add_argument("--report", type=Path, default=WORK / "report.txt", help="where to write")
     parser.add_argument("--rehearse", action="store_true", help="try this program with no GPU")
     options = parser.parse_args()
+    # A stopped step aborts, and a core file of it would be gigabytes long.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     check = Check(options.report, options.rehearse)
     if options.rehearse:
         check.say(REHEARSAL)
-    run_stages(check, options.rehearse)
-    summary = f"FAILED: {'; '.join(check.failed)}" if check.failed else "Every step ran and passed"
+    run_stages(check)
     where = " on the stand-in, not a GPU" * options.rehearse
-    check.say(f"\n{summary}{where}, in {check.elapsed:.0f} s. The report is {options.report}")
-    return 1 if check.failed else 0
+    check.say(f"\n{check.summary()}\nIt took {check.elapsed:.0f} s{where}. See {options.report}")
+    return 1 if check.verdicts else 0
 
 
 if __name__ == "__main__":
