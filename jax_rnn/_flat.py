@@ -29,7 +29,13 @@ def _layout(spec: Spec) -> list[tuple[int, str, Shape]]:
 
 
 def params_size(spec: Spec) -> int:
-    """The length of the flat vector. The spec's sizes may be symbolic ones from `jax.export`."""
+    """The length of the flat vector. The spec's sizes may be symbolic ones from `jax.export`.
+
+    Examples:
+        >>> import jax_rnn
+        >>> jax_rnn.params_size(jax_rnn.LSTMSpec(3, 5))  # 4 gates * 5 units * (3 + 5 + 2 biases)
+        200
+    """
     check_spec(spec, symbolic=True)
     rows = spec.num_gates * spec.hidden_size
     per_cell = rows * (spec.carry_size + (2 if spec.bias else 0))
@@ -76,14 +82,29 @@ def spec_of_flat(source: Spec | Callable[[int], Spec], flat: Any, name: str) -> 
 
 
 def to_flat(spec: Spec, params: Params) -> jax.Array:
-    """Joins `params` into one vector: all matrices, then all biases, then the peepholes."""
+    """Joins `params` into one vector: all matrices, then all biases, then the peepholes.
+
+    Examples:
+        >>> import jax, jax_rnn
+        >>> spec = jax_rnn.LSTMSpec(3, 5)
+        >>> params = jax_rnn.init(jax.random.key(0), spec)
+        >>> jax_rnn.to_flat(spec, params).shape
+        (200,)
+    """
     check_spec(spec)
     params = check_params(spec, params)
     return jnp.concatenate([getattr(params[i], field).ravel() for i, field, _ in _layout(spec)])
 
 
 def from_flat(spec: Spec, flat: jax.Array) -> Params:
-    """Splits a flat vector into one `CellParams` a cell. The inverse of `to_flat`."""
+    """Splits a flat vector into one `CellParams` a cell. The inverse of `to_flat`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn
+        >>> (cell,) = jax_rnn.from_flat(jax_rnn.ElmanSpec(2, 1), jnp.arange(5.0))
+        >>> cell.w_ih.tolist(), cell.w_hh.tolist(), cell.b_ih.tolist(), cell.b_hh.tolist()
+        ([[0.0, 1.0]], [[2.0]], [3.0], [4.0])
+    """
     check_spec(spec)
     flat, layout = check_flat(spec, flat), _layout(spec)
     # A split's gradient is one concatenation. That of many slices is a sum of padded vectors.
@@ -113,6 +134,13 @@ def to_canonical(spec: Spec, flat: jax.Array) -> tuple[list[jax.Array], list[jax
         `(weights, biases)`. Each cell gives `weights` its input matrices, its recurrent matrices,
         then its `w_hr` and its `[3, H]` peepholes if it has them. It gives `biases` its input
         biases, then its recurrent ones.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn
+        >>> spec = jax_rnn.GRUSpec(3, 5)
+        >>> weights, biases = jax_rnn.to_canonical(spec, jnp.zeros(jax_rnn.params_size(spec)))
+        >>> [matrix.shape for matrix in weights], len(biases)
+        ([(5, 3), (5, 3), (5, 3), (5, 5), (5, 5), (5, 5)], 6)
     """
     weights: list[jax.Array] = []
     biases: list[jax.Array] = []
@@ -127,7 +155,15 @@ def to_canonical(spec: Spec, flat: jax.Array) -> tuple[list[jax.Array], list[jax
 def from_canonical(
     spec: Spec, weights: Sequence[jax.Array], biases: Sequence[jax.Array]
 ) -> jax.Array:
-    """Joins one matrix and one bias a gate into a flat vector. The inverse of `to_canonical`."""
+    """Joins one matrix and one bias a gate into a flat vector. The inverse of `to_canonical`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn
+        >>> weights = [jnp.array([[1.0, 2.0]]), jnp.array([[3.0]])]
+        >>> biases = [jnp.array([4.0]), jnp.array([5.0])]
+        >>> jax_rnn.from_canonical(jax_rnn.ElmanSpec(2, 1), weights, biases).tolist()
+        [1.0, 2.0, 3.0, 4.0, 5.0]
+    """
     check_spec(spec)
     flat = jax.ShapeDtypeStruct((params_size(spec),), jnp.float32)
     wanted_weights, wanted_biases = jax.eval_shape(to_canonical, spec, flat)

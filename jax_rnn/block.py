@@ -90,6 +90,16 @@ def lstm_block_cell(
 
     Returns:
         `(i, cs, f, o, ci, co, h)`, in the promoted type of the arrays.
+
+    Examples:
+        With zero weights and no `forget_bias`, the forget gate keeps half of the cell state.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn.block import lstm_block_cell
+        >>> x, state = jnp.ones((1, 3)), jnp.ones((1, 2))
+        >>> w, b = jnp.zeros((3 + 2, 4 * 2)), jnp.zeros(4 * 2)
+        >>> lstm_block_cell(x, state, state, w, b, forget_bias=0.0).cs.tolist()
+        [[0.5, 0.5]]
     """
     x = _as_inputs(x, "batch", "input")
     state = {"cs_prev": as_array("cs_prev", cs_prev), "h_prev": as_array("h_prev", h_prev)}
@@ -124,6 +134,14 @@ def block_lstm(
 
     Returns:
         `(i, cs, f, o, ci, co, h)`, each `[time, batch, H]` and zero from `seq_len_max` on.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn.block import block_lstm
+        >>> x = jnp.ones((4, 1, 3))  # Four steps, of which two are run.
+        >>> w, b = jnp.zeros((3 + 2, 4 * 2)), jnp.zeros(4 * 2)
+        >>> block_lstm(2, x, w, b).i[:, 0, 0].tolist()
+        [0.5, 0.5, 0.0, 0.0]
     """
     x = _as_inputs(x, "time", "batch", "input")
     real = jnp.arange(x.shape[0]) < _as_step_count(seq_len_max, x.shape[0])
@@ -153,6 +171,16 @@ def gru_block_cell(
 
     Returns:
         `(r, u, c, h)`, in the promoted type of the arrays.
+
+    Examples:
+        With zero weights, the update gate keeps half of the state.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn.block import gru_block_cell
+        >>> x, h = jnp.ones((1, 3)), jnp.ones((1, 2))
+        >>> w_ru, w_c = jnp.zeros((3 + 2, 2 * 2)), jnp.zeros((3 + 2, 2))
+        >>> gru_block_cell(x, h, w_ru, w_c, jnp.zeros(2 * 2), jnp.zeros(2)).h.tolist()
+        [[0.5, 0.5]]
     """
     x = _as_inputs(x, "batch", "input")
     (batch, width), units = x.shape, _count_units("w_c", w_c, gates=1)

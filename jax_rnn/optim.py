@@ -10,14 +10,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import jax
 
 from jax_rnn._flat import from_flat, spec_of_flat, to_flat
 from jax_rnn._optional import require
 from jax_rnn._spec import Spec
+from jax_rnn._types import PyTree
 
 if TYPE_CHECKING:
     import optax
@@ -27,8 +28,19 @@ else:
 __all__ = ["as_tree"]
 
 
+class HasSpec(Protocol):
+    """A module of `jax_rnn.nnx` or `jax_rnn.linen`."""
+
+    @property
+    def spec(self) -> Spec | Callable[[int], Spec]: ...
+
+
+FlatLayer: TypeAlias = Spec | Callable[[int], Spec] | HasSpec
+
+
 def as_tree(
-    transform: optax.GradientTransformation, layers: Any
+    transform: optax.GradientTransformation,
+    layers: FlatLayer | Mapping[str, FlatLayer],
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optax transform so that it sees each flat vector as a tuple of `CellParams`.
 
@@ -36,19 +48,15 @@ def as_tree(
     that `from_flat` gives, in which the gates of a cell are stacked in one matrix. Masks and labels
     inside `transform` address that tree, and the optimizer state has its shape.
 
+    The vector is the parameters' only leaf, or else the only leaf named `flat`. For any other case,
+    give `layers` as a mapping from paths to layers, such as `{"encoder/rnn": spec}`. A path is a
+    run of keys, attribute names or indices that leads to exactly one leaf.
+
     Args:
         transform: Any optax transform, chains included.
-        layers: What the vector holds, as one of:
-
-            - a spec;
-            - a module of `jax_rnn.nnx` or `jax_rnn.linen`;
-            - a function from the input size to a spec, such as
-              `partial(LSTMSpec, hidden_size=64)`. As with a Linen module, the input size then
-              follows from the vector's length.
-
-            The vector is the parameters' only leaf, or else the only leaf named `flat`. Otherwise
-            pass a mapping from paths to any of the above, such as `{"encoder/rnn": spec}`. A path
-            is a run of keys, attribute names or indices that leads to exactly one leaf.
+        layers: What the vector holds: a spec, a module of `jax_rnn.nnx` or `jax_rnn.linen`, or a
+            function from the input size to a spec, such as `partial(LSTMSpec, hidden_size=64)`.
+            With a function or a Linen module, the input size follows from the vector's length.
 
     Returns:
         A transform for the parameters as they are stored. Extra arguments of `update` are passed
@@ -57,6 +65,19 @@ def as_tree(
     Raises:
         ValueError: From `init` and `update`, if a path matches no leaf or several, or if a
             vector's length does not fit its layer.
+
+    Examples:
+        This decays the matrices of a flat vector, and spares its biases.
+
+        >>> import jax, jax.numpy as jnp, jax_rnn, optax
+        >>> from jax_rnn.optim import as_tree
+        >>> def matrices(params):
+        ...     return jax.tree.map(lambda leaf: leaf.ndim == 2, params)
+        >>> decay = as_tree(optax.add_decayed_weights(0.5, matrices), jax_rnn.ElmanSpec(2, 1))
+        >>> flat = jnp.ones(5)
+        >>> updates, _ = decay.update(jnp.zeros(5), decay.init(flat), flat)
+        >>> updates.tolist()
+        [0.5, 0.5, 0.5, 0.0, 0.0]
     """
     if not isinstance(transform, optax.GradientTransformation):
         raise TypeError(
@@ -67,12 +88,12 @@ def as_tree(
     by_path = layers if isinstance(layers, Mapping) and layers else {None: layers}
     sources = {path: _spec_source(layer) for path, layer in by_path.items()}
 
-    def init(params: Any) -> optax.OptState:
+    def init(params: PyTree) -> optax.OptState:
         return inner.init(_Layout.of(params, sources).expand(params))
 
     def update(
-        updates: Any, state: optax.OptState, params: Any = None, **extra: Any
-    ) -> tuple[Any, optax.OptState]:
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
         layout = _Layout.of(updates, sources)
         if extra.get("grad") is not None:
             extra["grad"] = layout.expand(extra["grad"])
@@ -136,7 +157,7 @@ def _is_nnx_variable(node: Any) -> bool:
     return nnx is not None and isinstance(node, nnx.Variable)
 
 
-def _spec_source(layer: Any) -> Any:
+def _spec_source(layer: object) -> Spec | Callable[[int], Spec]:
     """Returns a spec, or a function from the input size to one."""
     source = getattr(layer, "spec", layer)
     if not isinstance(source, Spec) and not callable(source):

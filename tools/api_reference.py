@@ -1,165 +1,111 @@
-"""Writes docs/api.md from the docstrings of every name in a public module's `__all__`.
+"""Writes docs/api.md with griffe2md, from every name in a public module's `__all__`.
 
 The sources are read, never imported, so the page is the same whatever is installed.
 """
 
 import argparse
 import re
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import black  # noqa: F401  Without it griffe2md would quietly leave long signatures unwrapped.
 import griffe
+import griffe2md
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "api.md"
-WIDTH = 100
 HEADER = "# API reference\n\n`python tools/api_reference.py` writes this page from the docstrings."
-LISTS = {"parameters": "Arguments", "attributes": "Attributes", "raises": "Raises"}
-LISTS |= {"returns": "Returns", "warns": "Warns"}
-STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
+TEMPLATES = griffe2md.prepare_env()  # Compiled once, which takes most of the time.
+STYLE: Any = {
+    "filters": ["!^_", "^__call__$"],
+    "heading_level": 3,
+    "line_length": 100,
+    "show_bases": False,
+    "show_signature_annotations": True,
+    "summary": False,
+}
 
 
-def fill(text: str, first: str = "", rest: str = "") -> str:
-    """Wraps text at its spaces only."""
-    return textwrap.fill(
-        " ".join(text.split()),
-        WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+class ImplicitDataclasses(griffe.Extension):
+    """Named tuples and Linen modules get their constructors as dataclasses do."""
+
+    def on_class_instance(self, *, cls: griffe.Class, **_: Any) -> None:
+        if "NamedTuple" in map(str, cls.bases) or cls.path.startswith("jax_rnn.linen."):
+            name = griffe.ExprName("dataclasses.dataclass")
+            cls.decorators.append(griffe.Decorator(name, lineno=None, endlineno=None))
 
 
 def link(text: str, heading: str) -> str:
-    """A link to a heading of this page."""
+    """A link to a heading of this page, as GitHub names those."""
     return f"[`{text}`](#{heading.replace('.', '').lower()})"
 
 
-def defined(member: Any) -> Any:
-    """What an imported or inherited name stands for."""
-    return member.final_target if member.is_alias else member
-
-
-def prose(item: Any) -> Iterator[str]:
-    """The paragraphs of a Google-style docstring, as Markdown."""
-    if item.docstring is None:
-        return
-    whole = {"returns_multiple_items": False, "returns_named_value": False}
-    for section in item.docstring.parse("google", warnings=False, **whole):
-        kind = section.kind.value
-        if kind == "text":
-            yield section.value
-        elif kind == "returns":
-            yield fill(f"**Returns:** {section.value[0].description}")
-        elif kind in LISTS:
-            yield f"**{LISTS[kind]}:**"
-            yield "\n".join(
-                fill(f"`{getattr(e, 'name', e.annotation)}`: {e.description}", "- ", "  ")
-                for e in section.value
-            )
-        else:
-            raise ValueError(f"{item.path} has a docstring section, {kind}, that is not rendered.")
-
-
-def with_default(name: str, default: Any) -> str:
-    """An argument as it reads in a signature. A constant loses its module."""
-    return name if default is None else name + "=" + re.sub(r"^\w+\.(?=[A-Z_]+$)", "", str(default))
-
-
-def arguments_of(function: Any) -> list[str]:
-    """A function's arguments, without `self`."""
-    found: list[str] = []
-    for parameter in function.parameters:
-        starred = any(argument.startswith("*") for argument in found)
-        if parameter.kind is griffe.ParameterKind.keyword_only and not starred:
-            found.append("*")
-        if parameter.kind in STARS:
-            found.append(STARS[parameter.kind] + parameter.name)
-        elif parameter.name not in ("self", "cls"):
-            found.append(with_default(parameter.name, parameter.default))
-    return found
-
-
-def fields_of(cls: Any) -> list[str]:
-    """The arguments of a class with fields but no constructor: a named tuple or Linen module."""
-    fields: dict[str, tuple[bool, str]] = {}
-    for owner in [*reversed(cls.mro()), cls]:
-        by_keyword = False
-        for name, member in owner.members.items():
-            by_keyword |= name == "_"  # dataclasses.KW_ONLY
-            if name[0] != "_" and member.is_attribute and "instance-attribute" in member.labels:
-                fields[name] = by_keyword, with_default(name, member.value)
-    positional = [text for by_keyword, text in fields.values() if not by_keyword]
-    keywords = [text for by_keyword, text in fields.values() if by_keyword]
-    return positional + (["*", *keywords] if keywords else [])
-
-
-def signature(name: str, arguments: list[str], returns: Any = None) -> str:
-    """A code block that shows a call."""
-    result = "" if returns is None else f" -> {returns}".replace(" ", "\0")  # Kept on one line.
-    text = fill(f"{name}({', '.join(arguments)}){result}", rest="    ")
-    return "```text\n" + text.replace("\0", " ") + "\n```"
-
-
-def describe_class(name: str, cls: Any, shown: dict[str, str]) -> Iterator[str]:
-    """A class and its members. `shown` names the class under which a shared member first stood."""
-    members = {key: defined(member) for key, member in cls.all_members.items()}
-    constructor = members.get("__init__")
-    yield signature(name, arguments_of(constructor) if constructor else fields_of(cls))
-    yield from prose(cls)
-
-    shared: dict[str, list[str]] = {}
-    for key in sorted(members, key=lambda key: (members[key].is_function, key != "__init__", key)):
-        member = members[key]
-        if member.docstring is None or (key[0] == "_" and key not in ("__init__", "__call__")):
-            continue
-        if (owner := shown.setdefault(member.path, name)) != name:
-            shared.setdefault(owner, []).append(f"`{key}`")
-        elif key == "__init__":
-            yield from prose(member)
-        elif member.is_function:
-            yield f"#### `{name}.{key}`"
-            yield signature(key, arguments_of(member), member.returns)
-            yield from prose(member)
-        else:
-            yield fill(f"**Property** `{key}`: {member.docstring.value}")
-    for owner, keys in shared.items():
-        yield fill(f"As in `{owner}`: {', '.join(keys)}.")
+def describe(item: Any, owners: dict[str, str]) -> Iterator[str]:
+    """A public name. `owners` has the class under which each inherited member first stood."""
+    if item.docstring is None and not item.is_attribute:
+        raise ValueError(f"{item.path} is public, but has no docstring.")
+    members, elsewhere = list[str](), dict[str, list[str]]()
+    for name, member in sorted(item.all_members.items()):
+        target = member.final_target if member.is_alias else member
+        if name == "__init__":  # griffe2md overlooks one that is inherited.
+            (item.final_target if item.is_alias else item).members[name] = target
+        elif target.docstring and (name == "__call__" or name[0] != "_"):
+            owner = owners.setdefault(target.path, item.path)
+            (members if owner == item.path else elsewhere.setdefault(owner, [])).append(name)
+    context = griffe2md.prepare_context(item, STYLE | {"members": members})
+    text = TEMPLATES.get_template(f"{item.kind.value}.md.jinja").render(context)
+    # Its links need a site generator's anchors, and its blocks are not scripts to run.
+    text = re.sub(r"\[([\w.*]+)\]\(#[\w.*]+\)", r"\1", text)
+    text = re.sub(r"</?code>", "`", text)
+    text = re.sub(r"(?m)^- \*\*([*\w]+)\*\*", r"- `\1`", text)  # Bold would swallow a name's stars.
+    yield re.sub(r"```(python|pycon)", "```text", text).strip()
+    for owner, names in elsewhere.items():
+        yield f"As in {link(owner, owner)}: `{'`, `'.join(names)}`."
 
 
 def describe_module(module: Any) -> Iterator[str]:
-    """A module and what it exports: an index, then each name in the order of the sources."""
-    yield f"## `{module.path}`"
-    yield from prose(module)
-    items = {name: defined(module[name]) for name in sorted(map(str, module.exports))}
-    yield fill(", ".join(link(name, f"{module.path}.{name}") for name in items))
-    shown: dict[str, str] = {}
-    for name, item in sorted(items.items(), key=lambda pair: (pair[1].filepath, pair[1].lineno)):
-        yield f"### `{module.path}.{name}`"
-        if item.is_attribute:
-            yield f"```text\n{name} = {item.value}\n```"
-            yield from prose(item)
-        elif item.docstring is None:
-            raise ValueError(f"{module.path}.{name} is public, but has no docstring.")
-        elif item.is_class:
-            yield from describe_class(name, item, shown)
-        else:
-            yield signature(name, arguments_of(item), item.returns)
-            yield from prose(item)
+    """A module, an index of what it exports, and then each of those."""
+    names, owners = sorted(map(str, module.exports)), dict[str, str]()
+    yield f"## `{module.path}`\n\n{module.docstring.value}"
+    yield ",\n".join(link(name, f"{module.path}.{name}") for name in names)
+    for name in names:
+        yield from describe(module[name], owners)
+
+
+def type_aliases(module: Any) -> Iterator[Any]:
+    """Those that are defined in a module, or in any below it."""
+    for member in module.members.values():
+        if not member.is_alias and member.is_module:
+            yield from type_aliases(member)
+        elif not member.is_alias and member.is_attribute and str(member.annotation) == "TypeAlias":
+            yield member
 
 
 def render() -> str:
     """The whole page."""
-    package: Any = griffe.load("jax_rnn", search_paths=[ROOT], allow_inspection=False)
+    package: Any = griffe.load(
+        "jax_rnn",
+        search_paths=[ROOT],
+        allow_inspection=False,
+        extensions=griffe.load_extensions(ImplicitDataclasses),
+        docstring_parser="google",
+        docstring_options={
+            "returns_multiple_items": False,
+            "returns_named_value": False,
+            "warnings": False,
+        },
+    )
     inner = [package[name] for name in sorted(package.members) if name[0] != "_"]
     modules = [package, *(each for each in inner if not each.is_alias and each.is_module)]
     contents = "\n".join(f"| {link(m.path, m.path)} | {m.docstring.lines[0]} |" for m in modules)
     paragraphs = [HEADER, f"| Module | Holds |\n|---|---|\n{contents}"]
     paragraphs += [paragraph for module in modules for paragraph in describe_module(module)]
-    return "\n\n".join(paragraphs) + "\n"
+
+    used = set(re.findall(r"\w+", " ".join(re.findall(r"(?:: |-> ).*", "\n".join(paragraphs)))))
+    aliases = {f"- `{a.name} = {a.value}`" for a in type_aliases(package) if a.name in used}
+    paragraphs += ["## Types", "The signatures use these names.", "\n".join(sorted(aliases))]
+    return re.sub(r"\n{3,}", "\n\n", "\n\n".join(paragraphs)) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """docs/api.md is what the docstrings give, and it agrees with the imported package."""
 
+import ast
 import importlib
 import inspect
 import pkgutil
@@ -39,6 +40,15 @@ def real_arguments(value):
     return names
 
 
+def shown_arguments(arguments):
+    """The same, for a signature on the page. Each argument there must have a type."""
+    stars = {arguments.vararg: "*", arguments.kwarg: "**"}
+    groups = [*arguments.args, arguments.vararg], [*arguments.kwonlyargs, arguments.kwarg]
+    assert all(each.annotation for group in groups for each in group if each)
+    first, last = ([stars.get(a, "") + a.arg for a in group if a] for group in groups)
+    return first + ["*"] * bool(arguments.kwonlyargs and not arguments.vararg) + last
+
+
 @pytest.mark.parametrize("module", MODULES)
 def test_every_public_name_stands_with_its_real_arguments(page, module):
     members = importlib.import_module(module)
@@ -46,5 +56,5 @@ def test_every_public_name_stands_with_its_real_arguments(page, module):
         entry = re.search(rf"### `{module}\.{name}`\n\n```text\n(.*?)```", page, re.DOTALL)
         assert entry, f"{module}.{name} is missing"
         if inspect.isfunction(value := getattr(members, name)) or inspect.isclass(value):
-            shown = re.findall(r"(?:^\w+\(|,\s+)([*\w]+)", entry[1].partition(") ->")[0])
-            assert shown == real_arguments(value), name
+            (function,) = ast.parse(f"def {entry[1].strip()}: ...").body
+            assert shown_arguments(function.args) == real_arguments(value), name
