@@ -13,16 +13,25 @@ from pathlib import Path
 import pytest
 from environments import Environment, find_python, run
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-OLDEST = {
-    requirement.name: bound.version
-    for requirement in map(Requirement, PROJECT["dependencies"])
-    for bound in requirement.specifier
-    if bound.operator == ">="
-}
+EXTRAS = PROJECT["optional-dependencies"]
+# The folders of tests that other versions run: without the Flax extra, and with it.
+CORE_TESTS = ("contract", "sharding")
+FLAX_TESTS = ("flax_modules",)
+# These tests, though not the package, call `nnx.as_pure` and `nnx.view`, which Flax 0.12.0 lacks.
+NEED_NEWER_FLAX = ("(flat_draw_the_same_weights and nnx)", "nnx_dropout_follows_eval_view")
+
+
+def lower_bounds(requirements):
+    """Each package that has a lower bound, pinned to it."""
+    return [
+        f"{requirement.name}=={bound.version}"
+        for requirement in map(Requirement, requirements)
+        for bound in requirement.specifier
+        if bound.operator == ">="
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -43,21 +52,6 @@ def archive(dist):
 def wheel(dist):
     (path,) = dist.glob("*.whl")
     return path
-
-
-@pytest.fixture(scope="module", params=["oldest", "newest"])
-def with_wheel(request, wheel, tmp_path_factory):
-    """The wheel alone, beside the oldest versions that it declares or the newest that there are."""
-    folder = tmp_path_factory.mktemp(request.param)
-    if request.param == "oldest":
-        environment = Environment(folder)
-        environment.pip("install", wheel, *(f"{name}=={OLDEST[name]}" for name in OLDEST))
-        assert Version(environment.version_of("jaxlib")) == Version(OLDEST["jax"])
-    else:
-        environment = Environment(folder, find_python("3.12", folder))
-        environment.pip("install", wheel)
-        assert Version(environment.version_of("jaxlib")) > Version(OLDEST["jax"])
-    return environment
 
 
 @pytest.fixture(scope="module")
@@ -105,19 +99,48 @@ def test_the_wheel_holds_the_package_its_libraries_and_its_licence(wheel):
     assert re.search(r"-py3-none-(?!any)", wheel.name)
 
 
-def test_the_wheel_trains_on_the_kernel(with_wheel):
-    assert_trains_on_the_kernel(with_wheel)
+def assert_passes(environment, folders, left_out=()):
+    """Runs these folders of tests against the installed package, and keeps its JAX."""
+    same_versions = [f"{name}=={environment.version_of(name)}" for name in ("jax", "numpy")]
+    environment.pip("install", "chex", "hypothesis", "pytest", "pytest-xdist", *same_versions)
+    for name in ("examples", "tests"):
+        shutil.copytree(ROOT / name, environment.work / name, dirs_exist_ok=True)
+    for path in (ROOT / "pyproject.toml", Path(__file__).with_name("one_case_each.py")):
+        shutil.copy(path, environment.work)
+    count = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "auto")
+    workers = "-n", count, "--maxprocesses", "8", "--dist", "loadfile"
+    wanted = " and ".join(f"not {words}" for words in ("cudnn", *left_out))
+    selection = "-p", "one_case_each", "-k", wanted, *(f"tests/{name}" for name in folders)
+    assert re.search(r"\d+ passed", environment.python("-m", "pytest", "-q", *workers, *selection))
 
 
-def test_the_wheel_passes_the_core_tests(with_wheel):
-    same_versions = [f"{name}=={with_wheel.version_of(name)}" for name in (*OLDEST, "jaxlib")]
-    with_wheel.pip("install", "chex", "pytest", "pytest-xdist", *same_versions)
-    shutil.copytree(ROOT / "tests" / "contract", with_wheel.work / "contract")
-    for name in ("conftest.py", "support/reference.py", "support/rnn_cases.py"):
-        shutil.copy(ROOT / "tests" / name, with_wheel.work)
-    workers = "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile"
-    output = with_wheel.python("-m", "pytest", "-q", *workers, "-k", "not cudnn", "contract")
-    assert re.search(r"\d+ passed", output)
+def test_the_oldest_versions_work(wheel, tmp_path):
+    python = PROJECT["requires-python"].removeprefix(">=")
+    environment = Environment(tmp_path, find_python(python, tmp_path))
+    pins = lower_bounds(PROJECT["dependencies"])
+    environment.pip("install", wheel, *pins)
+    assert f"jax=={environment.version_of('jaxlib')}" in pins
+    assert_trains_on_the_kernel(environment)
+    # Here Python imports the sources, which must find the installed binary.
+    assert "cpu: ok" in run(environment.executable, "-m", "jax_rnn", cwd=ROOT)
+
+    pins += lower_bounds(EXTRAS["flax"] + EXTRAS["optax"])
+    environment.pip("install", f"{wheel}[flax,optax]", *pins)
+    assert_passes(environment, CORE_TESTS + FLAX_TESTS, NEED_NEWER_FLAX)
+
+
+def test_the_newest_versions_work(wheel, tmp_path):
+    """The extras come second, since they may hold JAX back."""
+    environment = Environment(tmp_path, find_python("3.13", tmp_path))
+    environment.pip("install", wheel)
+    assert f"jax=={environment.version_of('jaxlib')}" not in lower_bounds(PROJECT["dependencies"])
+    assert_trains_on_the_kernel(environment)
+    environment.pip("install", f"{wheel}[optax]")
+    assert_passes(environment, CORE_TESTS)
+
+    environment.pip("install", f"{wheel}[equinox,examples,haiku]")
+    environment.python("-c", "import equinox, haiku")
+    assert_passes(environment, FLAX_TESTS)
 
 
 def test_a_git_url_trains_on_the_kernel(tmp_path):
