@@ -1,15 +1,18 @@
 """Trained RNNs from other frameworks, and ours in theirs.
 
 Each `from_*` function returns `(spec, params)` that compute what the source does, or raises with
-the reason. A framework is imported only when a source needs it.
+the reason. It warns of whatever it sees and cannot vouch for. A framework is imported only
+when a source needs it.
 """
 
 from jax_rnn.convert._activations import keras2_hard_sigmoid
 from jax_rnn.convert._equinox import from_equinox
 from jax_rnn.convert._export import to_torch
 from jax_rnn.convert._flax import from_flax
+from jax_rnn.convert._flax_export import to_flax
 from jax_rnn.convert._haiku import from_haiku
 from jax_rnn.convert._keras import from_keras
+from jax_rnn.convert._load_all import load_all
 from jax_rnn.convert._onnx import from_onnx
 from jax_rnn.convert._onnx_export import to_onnx
 from jax_rnn.convert._tf1 import from_tf1
@@ -24,6 +27,8 @@ __all__ = [
     "from_tf1",
     "from_torch",
     "keras2_hard_sigmoid",
+    "load_all",
+    "to_flax",
     "to_onnx",
     "to_torch",
 ]

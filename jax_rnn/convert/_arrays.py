@@ -20,13 +20,22 @@ class Deferred:
     load: Callable[[], Any]
 
 
-def flatten(tree: Any, separator: str) -> dict[str, Any]:
-    """The leaves of nested mappings, sequences and pytrees, by their joined keys."""
+def flatten(
+    tree: Any,
+    separator: str,
+    *,
+    is_leaf: Callable[[Any], bool] | None = None,
+    nodes: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The leaves of nested mappings, sequences and pytrees, by their joined keys.
+
+    `nodes`, if given, is filled with the containers in the same way.
+    """
     leaves: dict[str, Any] = {}
     enclosing: list[int] = []
 
     def visit(path: tuple[str, ...], node: Any) -> None:
-        children = _children(node)
+        children = None if is_leaf and is_leaf(node) else _children(node)
         if children is None:
             name = separator.join(path)
             if name in leaves:
@@ -36,6 +45,8 @@ def flatten(tree: Any, separator: str) -> dict[str, Any]:
         elif id(node) not in enclosing:
             if len(path) == MAX_DEPTH:
                 raise ValueError(f"`source` is nested more than {MAX_DEPTH} deep, at {path[0]!r}.")
+            if nodes is not None:
+                nodes[separator.join(path)] = node
             enclosing.append(id(node))
             for key, child in children:
                 visit((*path, str(key)), child)
@@ -65,6 +76,12 @@ def by_scope(leaves: Mapping[str, Any], depth: int = 1) -> dict[str, dict[str, A
         parts = name.split("/")
         scopes.setdefault("/".join(parts[:-depth]), {})["/".join(parts[-depth:])] = value
     return scopes
+
+
+def under(name: str, leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The leaves inside `name`, by the rest of their names."""
+    prefix = f"{name}/" if name else ""
+    return {key[len(prefix) :]: leaf for key, leaf in leaves.items() if key.startswith(prefix)}
 
 
 def join_name(*parts: str) -> str:

@@ -3,18 +3,28 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_rnn._params import Params
-from jax_rnn._spec import Spec
 from jax_rnn.convert._arrays import concatenate
-from jax_rnn.convert._stack import Cell, both_directions, build, describe, mismatch
+from jax_rnn.convert._doubts import COMPARE
+from jax_rnn.convert._stack import (
+    Cell,
+    StockSpec,
+    both_directions,
+    build,
+    describe,
+    mismatch,
+    option_names,
+)
+from jax_rnn.convert._types import Prefix
 
-Prefix: TypeAlias = str | Sequence[str] | None
 _MAX_LISTED = 20
 
 
@@ -29,16 +39,39 @@ class Found:
         follows: The layer whose outputs it reads unchanged, where the source records that.
         by_name_only: Whether it counts only when `prefix` names it: a part of another, or weights
             that may not be an RNN's.
+        link_doubt: A warning for when it is stacked on `follows`, if that link is not certain.
+        input_is_recorded: Whether `follows` is all that the source lets it be stacked on.
     """
 
     name: str
     read: Callable[[], list[Cell]]
     follows: "Found | None" = None
     by_name_only: bool = False
+    link_doubt: str | None = None
+    input_is_recorded: bool = False
 
     @functools.cached_property
     def cells(self) -> list[Cell]:
         return self.read()
+
+
+class Contents(NamedTuple):
+    """The RNNs in a source, and, for an error, what was looked for."""
+
+    found: Sequence[Found]
+    sought: str
+
+
+def doubted(found: Found, doubts: Callable[[], Iterable[str]]) -> Found:
+    """Makes `found` warn of `doubts()` when it is converted."""
+    read = found.read
+
+    def read_with_doubts() -> list[Cell]:
+        first, *others = read()
+        return [first.doubted(doubts()), *others]
+
+    found.read = read_with_doubts
+    return found
 
 
 def refused(name: str, reason: str) -> Found:
@@ -87,22 +120,74 @@ def _side_by_side(forward: list[Cell], backward: list[Cell]) -> list[Cell]:
 
 
 def convert(
-    found: Sequence[Found], prefix: Prefix, spec_options: Mapping[str, Any], *, sought: str
-) -> tuple[Spec, Params]:
-    """Builds the RNN that `prefix` chooses. `sought` says what was looked for, for an error."""
-    if not found or (prefix is None and all(entry.by_name_only for entry in found)):
-        doubtful = f" If one of these is an RNN, choose it:\n{_listing(found)}" if found else ""
-        raise ValueError(f"`source` holds no RNN: it has no {sought}.{doubtful}")
+    contents: Contents, prefix: Prefix, spec_options: Mapping[str, Any]
+) -> tuple[StockSpec, Params]:
+    """Builds the RNN that `prefix` chooses."""
+    found = contents.found
+    if not found or prefix is None:
+        _check_any(contents)
     if prefix is None or isinstance(prefix, str):
         chosen = _choose(found, prefix)
     elif isinstance(prefix, list | tuple) and prefix and all(isinstance(p, str) for p in prefix):
         chosen = [entry for name in prefix for entry in _choose(found, name)]
     else:
         raise TypeError(f"`prefix` must be a name or a list of names, but got {prefix!r}.")
-    cells = [cell for entry in chosen for cell in entry.cells]
+    cells = _cells(chosen, in_pairs=spec_options.get("bidirectional") is True)
     if spec_options.get("bidirectional") and isinstance(prefix, list | tuple):
         cells = _paired(cells, len(prefix))
     return build(cells, spec_options)
+
+
+def convert_all(
+    contents: Contents, spec_options: Mapping[str, Any]
+) -> dict[str, tuple[StockSpec, Params]]:
+    """Builds every RNN that can be converted, and warns of the others."""
+    _check_any(contents)
+    readable, problems = {}, {}
+    for stack in _stacks([entry for entry in contents.found if not entry.by_name_only]):
+        try:
+            readable[_stack_name(stack)] = _cells(stack)
+        except ValueError as error:
+            problems[_stack_name(stack)] = error
+    if not readable:
+        raise next(iter(problems.values()))
+    known = {name for cells in readable.values() for name in option_names(cells[0])}
+    if unknown := [key for key in spec_options if key not in known]:
+        raise TypeError(f"No RNN in `source` converts to a spec with the option `{unknown[0]}`.")
+    converted = {}
+    for name, cells in readable.items():
+        own = {key: spec_options[key] for key in option_names(cells[0]) if key in spec_options}
+        converted[name] = build(cells, own)
+    for name, problem in problems.items():
+        warnings.warn(f"{name!r} cannot be converted, and is left out. {problem}", stacklevel=3)
+    return converted
+
+
+def _check_any(contents: Contents) -> None:
+    found, sought = contents
+    if all(entry.by_name_only for entry in found):
+        doubtful = f" If one of these is an RNN, choose it:\n{_listing(found)}" if found else ""
+        raise ValueError(f"`source` holds no RNN: it has no {sought}.{doubtful}")
+
+
+def _cells(stack: Sequence[Found], *, in_pairs: bool = False) -> list[Cell]:
+    cells = list(stack[0].cells)
+    for below, above in itertools.pairwise(stack):
+        first, *others = above.cells
+        if above.follows is below and above.link_doubt:
+            first = first.doubted([above.link_doubt])
+        elif above.follows is not below and above.input_is_recorded and not in_pairs:
+            doubt = (
+                f"In the source, {above.name!r} was not found to read the outputs of "
+                f"{below.name!r} unchanged, as it does in the stack. {COMPARE}"
+            )
+            first = first.doubted([doubt])
+        cells += [first, *others]
+    return cells
+
+
+def _stack_name(stack: Sequence[Found]) -> str:
+    return "+".join(entry.name for entry in stack)
 
 
 def _paired(cells: list[Cell], names: int) -> list[Cell]:
@@ -121,6 +206,9 @@ def _choose(found: Sequence[Found], prefix: str | None) -> list[Found]:
     shown = [entry for entry in found if not entry.by_name_only]
     matches = shown
     if prefix is not None:
+        for stack in _stacks(shown) if "+" in prefix else ():
+            if _stack_name(stack) == prefix:
+                return stack
         wanted = prefix.rstrip("./_")
         matches = (
             [entry for entry in found if entry.name == prefix]

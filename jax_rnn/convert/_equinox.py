@@ -2,23 +2,28 @@
 
 import functools
 import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import Spec
+from jax_rnn._types import PyTree
 from jax_rnn.convert import _files
-from jax_rnn.convert._arrays import Scope, by_scope, candidate_bias, scope_at
-from jax_rnn.convert._choose import Found, Prefix, convert
-from jax_rnn.convert._flax import TREE_READERS, parameter_leaves
-from jax_rnn.convert._stack import Cell, count_gates, make_cell
+from jax_rnn.convert._arrays import Scope, by_scope, candidate_bias, flatten, scope_at, under
+from jax_rnn.convert._choose import Contents, Found, convert, doubted
+from jax_rnn.convert._doubts import COMPARE, inherits, own_code, stored_states, unused_arrays
+from jax_rnn.convert._flax import parameter_leaves
+from jax_rnn.convert._stack import Cell, StockSpec, count_gates, make_cell
+from jax_rnn.convert._types import FilePath, Prefix, SpecOption
 
 _FIELDS = ("weight_ih", "weight_hh", "bias", "bias_n")
 
 
-def from_equinox(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_equinox(
+    source: PyTree | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+) -> tuple[StockSpec, Params]:
     """Converts `eqx.nn.LSTMCell` and `eqx.nn.GRUCell`.
 
     Args:
@@ -34,17 +39,53 @@ def from_equinox(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> 
 
     Raises:
         ValueError: If the source holds no RNN or several, or is incomplete or damaged.
+
+    Warns:
+        UserWarning: If a cell has a `__call__` or arrays of its own, a wrapper that normalizes its
+            weights, or what looks like a learned initial state.
     """
+    return convert(contents(source), prefix, spec_options)
+
+
+def contents(source: Any) -> Contents:
+    """The RNNs in whatever `from_equinox` takes."""
     needed = "an Equinox module, or a .eqx, Orbax, .npz or .safetensors file"
-    if _files.is_path(source) and not Path(source).suffix and not Path(source).exists():
-        source = Path(source).with_suffix(".eqx")  # Equinox adds it when saving.
-    tree = _files.as_tree(source, {**TREE_READERS, "npy": _read_leaves}, needed)
+    tree = _files.as_tree(with_suffix(source), {**_files.TREE_READERS, "npy": _read_leaves}, needed)
+    leaves = parameter_leaves(tree)
+    nodes: dict[str, Any] = {}
+    flatten(tree, "/", nodes=nodes)
+    modules = {k.replace(".", "/"): v for k, v in nodes.items() if inherits(v, "Module", "equinox")}
     found = [
-        Found(name, functools.partial(_read_cell, name, scope_at(name, arrays)))
-        for name, arrays in by_scope(parameter_leaves(tree)).items()
+        doubted(
+            Found(name, functools.partial(_read_cell, name, scope_at(name, arrays))),
+            functools.partial(_doubts, name, leaves, modules),
+        )
+        for name, arrays in by_scope(leaves).items()
         if "weight_ih" in arrays or "weight_hh" in arrays
     ]
-    return convert(found, prefix, spec_options, sought="'weight_ih' and 'weight_hh' of a cell")
+    return Contents(found, "'weight_ih' and 'weight_hh' of a cell")
+
+
+def with_suffix(source: Any) -> Any:
+    """The path that Equinox wrote when it was given `source`, if that one does not exist."""
+    if _files.is_path(source) and not Path(source).suffix and not Path(source).exists():
+        saved = Path(source).with_suffix(".eqx")
+        return saved if saved.expanduser().exists() else source
+    return source
+
+
+def _doubts(name: str, leaves: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[str]:
+    yield from stored_states(name, leaves, "/")
+    if name in modules:
+        yield from own_code(name, modules[name], ["__call__"], "equinox")
+    else:
+        yield from unused_arrays(name, {k: v for k, v in under(name, leaves).items() if "/" in k})
+    wrapper = modules.get(name.rpartition("/")[0])
+    if any(inherits(wrapper, norm, "equinox") for norm in ("WeightNorm", "SpectralNorm")):
+        yield (
+            f"{name!r} is inside a {type(wrapper).__name__}, and the result has its weights as "
+            f"they are stored, before that rescales them. {COMPARE}"
+        )
 
 
 def _read_leaves(path: Path) -> dict[str, dict[str, np.ndarray]]:

@@ -1,46 +1,63 @@
-"""Our parameters as NumPy arrays for other frameworks, and as a PyTorch state dict."""
+"""What the exporters share, and our parameters as a PyTorch state dict."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Collection
+from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._flat import from_flat
-from jax_rnn._params import CellParams, check_params
-from jax_rnn._spec import Spec, check_spec
+from jax_rnn._params import CellParams, Params, check_params
+from jax_rnn._spec import check_spec
 from jax_rnn.convert._activations import as_option
+from jax_rnn.convert._stack import FUNCTIONS, StockSpec, is_stock
 from jax_rnn.convert._torch import TORCH_NAMES
 
-_NOT_IN_TORCH = (
-    "reverse",
-    "peephole",
-    "cell_clip",
-    "proj_clip",
-    "reset_after",
-    "gate_fn",
-    "activation_fn",
+_IN_EVERY_TARGET = (
+    *("input_size", "hidden_size", "num_layers", "bidirectional", "bias", "dropout"),
+    *("forget_bias", "nonlinearity"),
 )
 
 
-def refuse_options(spec: Spec, options: tuple[str, ...], target: str) -> None:
-    """Raises if one of `options`, which `target` lacks, is not at its default."""
+def check_exportable(spec: StockSpec, target: str, options: Collection[str]) -> None:
+    """Raises unless the spec needs no more than the common options and `options`.
+
+    Exporters list what they know, so that a new kind of spec or a new option is refused.
+    """
+    if not is_stock(spec):
+        raise TypeError(
+            f"`spec` must be an LSTMSpec, GRUSpec or ElmanSpec to be written for {target}, but got "
+            f"{type(spec).__name__}. jax.export can serialize a call with any spec."
+        )
     check_spec(spec)
     for field in dataclasses.fields(spec):
         value = getattr(spec, field.name)
-        if field.name.endswith("_fn"):
+        if field.name in FUNCTIONS:
             value = as_option(field.name, value)
-        if field.name in options and value != field.default:
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
+        if field.name not in (*_IN_EVERY_TARGET, *options) and value != default:
             raise ValueError(
                 f"`spec` has {field.name}={value!r}, which {target} cannot express, so the result "
-                "would be another network. jax.export can serialize any spec."
+                "would be another network. jax.export can serialize a call with any spec."
             )
 
 
-def exported_cells(spec: Spec, params: Any) -> list[CellParams]:
+def checked_cells(spec: StockSpec, params: Params | jax.Array) -> Params:
+    """`params` as a tuple that fits `spec`, given that or a flat vector."""
+    if hasattr(params, "shape"):
+        return from_flat(spec, cast(jax.Array, params))
+    return check_params(spec, params)
+
+
+def exported_cells(spec: StockSpec, params: Params | jax.Array) -> list[CellParams]:
     """Writable NumPy copies, with bfloat16 widened and `forget_bias` added to `b_ih`."""
-    params = from_flat(spec, params) if hasattr(params, "shape") else check_params(spec, params)
-    cells = [CellParams._make(None if a is None else _copy(a) for a in cell) for cell in params]
+    cells = [
+        CellParams._make(None if array is None else _copy(array) for array in cell)
+        for cell in checked_cells(spec, params)
+    ]
     if forget_bias := getattr(spec, "forget_bias", 0.0):
         if not spec.bias:
             raise ValueError(
@@ -52,11 +69,11 @@ def exported_cells(spec: Spec, params: Any) -> list[CellParams]:
     return cells
 
 
-def _copy(array: Any) -> np.ndarray:
+def _copy(array: jax.Array) -> np.ndarray:
     return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None, order="C")
 
 
-def to_torch(spec: Spec, params: Any) -> dict[str, np.ndarray]:
+def to_torch(spec: StockSpec, params: Params | jax.Array) -> dict[str, np.ndarray]:
     """The state dict of the matching `torch.nn.LSTM`, `GRU` or `RNN`. It does not need PyTorch.
 
     Args:
@@ -68,9 +85,18 @@ def to_torch(spec: Spec, params: Any) -> dict[str, np.ndarray]:
         function does not take, is widened to float32.
 
     Raises:
+        TypeError: If the spec is not an `LSTMSpec`, `GRUSpec` or `ElmanSpec`.
         ValueError: If the spec has an option that PyTorch's modules lack.
+
+    Examples:
+        >>> import jax, jax_rnn
+        >>> from jax_rnn import convert
+        >>> spec = jax_rnn.GRUSpec(3, 4, bias=False)
+        >>> state = convert.to_torch(spec, jax_rnn.init(jax.random.key(0), spec))
+        >>> {name: array.shape for name, array in state.items()}
+        {'weight_ih_l0': (12, 3), 'weight_hh_l0': (12, 4)}
     """
-    refuse_options(spec, _NOT_IN_TORCH, "torch.nn")
+    check_exportable(spec, "torch.nn", ["proj_size"])
     if (getattr(spec, "proj_size", None) or 0) >= spec.hidden_size:
         raise ValueError(
             f"`spec` has proj_size={spec.carry_size}, but torch.nn.LSTM needs one below "

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import glob
+import json
 import os
 import re
 import zipfile
@@ -15,6 +17,8 @@ import numpy as np
 from jax_rnn._optional import require
 from jax_rnn.convert._arrays import Deferred
 
+MAX_WEIGHTS_BYTES = 8 * 2**30
+MAX_CONFIG_BYTES = 64 * 2**20
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends the index of a TensorFlow checkpoint.
 _TORCH_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")  # Opens a file from before PyTorch 1.6.
 _OPENINGS = {
@@ -23,6 +27,7 @@ _OPENINGS = {
     b"version https://git-lfs": "lfs",
     **{bytes([0x80, protocol]): "pickle" for protocol in range(2, 6)},
     b"\x08": "onnx",
+    **dict.fromkeys([b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"], "compressed"),
 }
 _KINDS = {
     "torch": "a PyTorch checkpoint, which from_torch reads",
@@ -40,11 +45,25 @@ _KINDS = {
     "pickle": "a pickle, which can run code; if you trust it, load it yourself and pass the result",
     "lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
     "zip": "a zip archive that holds no model",
+    "nested": "a zip archive with a model inside; unpack it first",
+    "compressed": "a compressed file or a tar archive; unpack it first",
+    "json": "a JSON file that holds no weights and lists no shards; pass the weights' file",
+    "tflite": "a TensorFlow Lite model, which is not read; convert the model that it was made from",
     "truncated": "a truncated or damaged zip archive",
     "empty": "empty",
     "directory": "a directory, but not an Orbax or TensorFlow checkpoint; pass a file in it",
-    "unknown": "truncated, or of no kind that is known here",
+    "unknown": "of no kind that is known here, or truncated",
 }
+
+
+class Refusal(Exception):
+    """Why a file that may be sound is not read."""
+
+
+def check_size(name: str, size: int, limit: int = MAX_WEIGHTS_BYTES) -> None:
+    """Refuses a part of a file that is larger than `limit` bytes."""
+    if size > limit:
+        raise Refusal(f"{name} is over the limit of {limit >> 20} MiB")
 
 
 def is_path(source: Any) -> bool:
@@ -58,6 +77,8 @@ def reading(path: Any) -> Iterator[None]:
         yield
     except (ImportError, PermissionError):
         raise
+    except Refusal as error:
+        raise ValueError(f"{str(path)!r} cannot be read: {error}.") from error
     except Exception as error:
         raise ValueError(
             f"{str(path)!r} cannot be read, and may be truncated or damaged: "
@@ -67,40 +88,72 @@ def reading(path: Any) -> Iterator[None]:
 
 def read_file(source: Any, readers: Mapping[str, Callable[[Path], Any]], needed: str) -> Any:
     """Reads `source` with the reader for its kind, whatever its name ends in."""
-    path = Path(source).expanduser().absolute()
-    kind = _kind(path)
+    path, kind = _absolute(source), kind_of(source)
     if kind not in readers:
         raise ValueError(f"{os.fspath(source)!r} is {_KINDS[kind]}. `source` must be {needed}.")
-    return readers[kind](path)
+    if kind == "hdf5" or not (files := shards(path)):  # HDF5's reader joins its own shards.
+        return readers[kind](path)
+    return {name: array for file in files for name, array in readers[kind](file).items()}
+
+
+def _absolute(source: Any) -> Path:
+    return Path(source).expanduser().absolute()
+
+
+def kind_of(source: Any) -> str:
+    """What a path holds. The index of a sharded model counts as what its shards are."""
+    path = _absolute(source)
+    kind = _kind(path)
+    return _kind(files[0]) if kind == "json" and (files := shards(path)) else kind
+
+
+def shards(index: Path) -> list[Path]:
+    """The files that a JSON index of Keras's or Hugging Face's lists; none for any other path."""
+    if _kind(index) != "json":
+        return []
+    with reading(index):
+        check_size("it", index.stat().st_size, MAX_CONFIG_BYTES)
+        places = json.loads(index.read_bytes()).get("weight_map", {}).values()
+        names = {name for place in places for name in ([place] if type(place) is str else place)}
+        files = [index.with_name(Path(name).name) for name in sorted(names)]
+        if missing := [file.name for file in files if not file.is_file()]:
+            raise Refusal(f"its shard {missing[0]!r} is not beside it")
+    return files
 
 
 def _kind(path: Path) -> str:
     if path.is_dir():
         return _directory_kind(path)
-    if Path(f"{_checkpoint_stem(path)}.index").is_file():
+    stem = _checkpoint_stem(path)
+    # A file that has the checkpoint's bare name is no part of it, so its content decides.
+    if _is_checkpoint_index(Path(f"{stem}.index")) and not (stem == str(path) and path.exists()):
         return "tensorflow"
     if path.exists() and not path.is_file():
         return "unknown"  # Opening a pipe could wait for ever.
     with path.open("rb") as file:
-        head = file.read(32)
-        file.seek(max(0, path.stat().st_size - len(_TABLE_MAGIC)))
-        tail = file.read()
-    if not head:
-        return "empty"
+        head = file.read(512)
+    if not head:  # Some trainers mark a checkpoint with an empty file of its name.
+        return "tensorflow" if _is_checkpoint_index(Path(f"{path}.index")) else "empty"
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return "safetensors"
     if head.startswith(b"PK"):
         return _zip_kind(path)
-    if tail == _TABLE_MAGIC:
+    if _ends_like_an_index(path):
         return "tensorflow"
-    if _TORCH_MAGIC in head:
+    if _TORCH_MAGIC in head[:32]:
         return "torch"
+    if head[257:262] == b"ustar":
+        return "compressed"
+    if head[4:8] == b"TFL3":
+        return "tflite"
     for opening, kind in _OPENINGS.items():
         if head.startswith(opening):
             return kind
-    if head.startswith(b"{") and _after_header_line(path):
-        return "npy"
-    return "msgpack" if 0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF) else "unknown"
+    if head.startswith(b"{"):
+        return "npy" if _after_header_line(path) else "json"
+    if 0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF):
+        return "msgpack"
+    return "tensorflow" if _is_checkpoint_index(Path(f"{path}.index")) else "unknown"
 
 
 def _zip_kind(path: Path) -> str:
@@ -113,6 +166,8 @@ def _zip_kind(path: Path) -> str:
         return "torchscript" if "constants.pkl" in names else "torch"
     if "model.weights.h5" in names:
         return "keras"
+    if any(name.endswith((".pt", ".pth", ".ckpt", ".h5", ".keras", ".onnx")) for name in names):
+        return "nested"
     return "npz" if all(name.endswith(".npy") for name in names) else "zip"
 
 
@@ -208,12 +263,28 @@ def _restore_args(orbax: Any, metadata: Any) -> Any:
     return orbax.RestoreArgs(restore_type=np.ndarray if is_array else None)
 
 
+TREE_READERS = {"msgpack": read_msgpack, "orbax": read_orbax}
+
+
 def _checkpoint_stem(path: Path) -> str:
     return re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path))
 
 
+def _ends_like_an_index(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(_TABLE_MAGIC)))
+        return file.read() == _TABLE_MAGIC
+
+
+def _is_checkpoint_index(path: Path) -> bool:
+    """Other tools write `.index` files too. A damaged one is still known by its data files."""
+    data = path.parent.glob(f"{glob.escape(path.stem)}.data-*-of-*")
+    return path.is_file() and (_ends_like_an_index(path) or any(data))
+
+
 def _checkpoint_indexes(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.index")) or sorted(folder.glob("variables/variables.index"))
+    indexes = list(filter(_is_checkpoint_index, sorted(folder.glob("*.index"))))
+    return indexes or sorted(folder.glob("variables/variables.index"))
 
 
 def _newest_checkpoint(folder: Path) -> Path:

@@ -1,40 +1,33 @@
-"""The cells of Flax Linen and NNX."""
+"""The RNNs in a Flax model or checkpoint, and how its wrappers connect them."""
 
 import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax_rnn._optional import require
-from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import Spec
-from jax_rnn.convert import _files
-from jax_rnn.convert._activations import as_nonlinearity
-from jax_rnn.convert._arrays import (
-    Scope,
-    by_scope,
-    candidate_bias,
-    concatenate,
-    flatten,
-    join_name,
-    scope_at,
-)
-from jax_rnn.convert._choose import Found, Prefix, convert, natural_order, pair, refused
-from jax_rnn.convert._stack import NONLINEARITY, Cell, count_gates, make_cell
+from jax_rnn._params import Params
+from jax_rnn._types import PyTree
+from jax_rnn.convert import _files, _flax_ours
+from jax_rnn.convert._arrays import by_scope, flatten, join_name, scope_at, under
+from jax_rnn.convert._choose import Contents, Found, convert, doubted, natural_order, pair, refused
+from jax_rnn.convert._doubts import stored_states, unused_arrays
+from jax_rnn.convert._flax_cells import layout_of, read_cell, rescaled_weights
+from jax_rnn.convert._flax_modules import as_run, is_a, is_module, module_doubts, open_modules
+from jax_rnn.convert._stack import Cell, StockSpec
+from jax_rnn.convert._types import FilePath, Prefix, SpecOption
 
-_LSTM = (("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho"))
-_GRU = (("ir", "iz", "in"), ("hr", "hz", "hn"))
-_FUSED = (("dense_i",), ("dense_h",))
-_SIMPLE = (("i",), ("h",))
 # An optimizer's moments mirror the parameters' tree.
 _OPTIMIZER_STATE = re.compile(r"(^|/)(opt_state|optimizer_state|param_states|\d+/(mu|nu))/")
-TREE_READERS = {"msgpack": _files.read_msgpack, "orbax": _files.read_orbax}
+_DENSE = re.compile(r"[^/]+/(kernel|bias)")
 
 
-def from_flax(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_flax(
+    source: PyTree | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+) -> tuple[StockSpec, Params]:
     """Converts `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` and `SimpleCell`, of Linen and NNX.
 
-    The cells may be inside `RNN`, `Bidirectional` or any model. An optimizer's state is ignored.
+    It also reads the modules of `jax_rnn.linen` and `jax_rnn.nnx`, and their checkpoints. The cells
+    may be inside `RNN`, `Bidirectional` or any model. An optimizer's state is ignored.
     Parameters may be traced, so a model can keep its Flax tree and convert it inside `jax.jit`.
 
     Args:
@@ -44,7 +37,8 @@ def from_flax(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tup
         prefix: Chooses among several cells by path. A list of paths stacks them, and with
             `bidirectional=True` is read in pairs, forward then backward.
         **spec_options: What parameters alone do not record: `gate_fn`, `activation_fn` and
-            `reverse` if they are not Flax's defaults, and a `SimpleCell`'s `nonlinearity`.
+            `reverse` if they are not Flax's defaults, and a `SimpleCell`'s `nonlinearity`. Our own
+            checkpoints record no option that leaves the shapes alone, and a flat one no sizes.
 
     Returns:
         `(spec, params)`, for `jax_rnn.rnn`.
@@ -52,18 +46,38 @@ def from_flax(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tup
     Raises:
         ValueError: If the source holds no RNN or several, is incomplete or damaged, or cannot be
             converted exactly.
+
+    Warns:
+        UserWarning: If a cell or its wrapper has code or arrays of its own, does not start from
+            zeros, or is hidden in a compact method of a bound module.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, jax_rnn
+        >>> from jax_rnn import convert
+        >>> layer, x = nn.RNN(nn.GRUCell(4)), jnp.ones((2, 5, 3))
+        >>> variables = layer.init(jax.random.key(0), x)
+        >>> spec, params = convert.from_flax(variables)
+        >>> carry, y = jax_rnn.rnn(spec, params, x)
+        >>> bool(jnp.allclose(y, layer.apply(variables, x), atol=1e-3))
+        True
     """
-    source, modules = _read_module(source)
+    return convert(contents(source, spec_options), prefix, spec_options)
+
+
+def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
+    """The RNNs in whatever `from_flax` takes."""
     needed = "a Flax module or its parameters, or an Orbax, msgpack, .npz or .safetensors file"
-    scopes = by_scope(parameter_leaves(_files.as_tree(source, TREE_READERS, needed)), depth=2)
-    cells = {
-        name: Found(name, functools.partial(_read_cell, name, scope_at(name, arrays), modules))
-        for name, scope in scopes.items()
-        if _layout(arrays := {k.replace("if_/", "if/"): v for k, v in scope.items()}) is not None
-    }
-    sought = "parameters such as 'hi/kernel', 'hr/kernel' or 'dense_h/kernel'"
-    found = _with_wrappers(cells, modules)
-    return convert(found, prefix, spec_options, sought=sought)
+    tree = source if is_module(source) else _files.as_tree(source, _files.TREE_READERS, needed)
+    leaves, modules = open_modules(tree)
+    leaves = parameter_leaves(leaves)
+    bare = [*_find_cells(leaves, modules), *_flax_ours.find(leaves, modules, spec_options)]
+    rescaled = dict(rescaled_weights(leaves))
+    cells = {}
+    for cell in bare:
+        in_place = Found(cell.name, functools.partial(_read_in_place, cell, rescaled, modules))
+        cells[cell.name] = doubted(in_place, functools.partial(_doubts, cell.name, leaves, modules))
+    sought = "parameters such as 'hi/kernel', 'hr/kernel', 'dense_h/kernel' or 'cells/0/w_hh'"
+    return Contents(_with_wrappers(cells, modules), sought)
 
 
 def parameter_leaves(tree: Any) -> dict[str, Any]:
@@ -75,88 +89,36 @@ def parameter_leaves(tree: Any) -> dict[str, Any]:
     return {name: value for name, value in leaves.items() if not _OPTIMIZER_STATE.search(name)}
 
 
-def _is_flax(value: Any, package: str, name: str) -> bool:
-    return any(
-        base.__name__ == name and base.__module__.startswith(package)
-        for base in type(value).__mro__
-    )
+def _find_cells(leaves: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[Found]:
+    for name, scope in by_scope(leaves, depth=2).items():
+        arrays = {key.replace("if_/", "if/"): value for key, value in scope.items()}
+        if layout_of(arrays) is not None:
+            read = functools.partial(read_cell, name, scope_at(name, arrays), modules.get(name))
+            yield Found(name, read)
 
 
-def _read_module(source: Any) -> tuple[Any, dict[str, Any]]:
-    """A live module's parameters, and its submodules by path. Anything else passes through."""
-    if _is_flax(source, "flax.nnx", "Module"):
-        nnx = require("flax.nnx", "flax")
-
-        modules = {"/".join(map(str, path)): node for path, node in nnx.iter_graph(source)}
-        return nnx.state(source, nnx.Not(nnx.RngState)), modules
-    if _is_flax(source, "flax.linen", "Module"):
-        if source.scope is None:
-            raise TypeError(
-                f"`source` is an unbound {type(source).__name__}, which holds no parameters. Pass "
-                "module.bind(variables), or the variables."
+def _read_in_place(
+    cell: Found, rescaled: Mapping[str, str], modules: Mapping[str, Any]
+) -> list[Cell]:
+    """The cell as the modules around it run it."""
+    for key, variable in under(cell.name, rescaled).items():
+        if _DENSE.fullmatch(key):
+            raise ValueError(
+                f"{cell.name!r} is inside a WeightNorm or SpectralNorm, as {variable!r} shows, so "
+                "its stored weights are not those that it runs with. Replace them with the "
+                "rescaled ones, and leave that wrapper's variables out."
             )
-        return source.variables.get("params", {}), dict(_linen_modules(source, len(source.path)))
-    return source, {}
+    return as_run(cell.name, cell.cells, modules)
 
 
-def _linen_modules(module: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    yield "/".join(module.path[depth:]), module
-    module._try_setup()  # Submodules made in `setup` become attributes only once it has run.
-    for name, value in list(vars(module).items()):
-        for child in value if isinstance(value, list | tuple) else [value]:
-            if name != "parent" and _is_flax(child, "flax.linen", "Module") and child.scope:
-                yield from _linen_modules(child, depth)
-
-
-def _layout(arrays: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    """The names of a cell's input and recurrent layers, if these arrays are a cell's."""
-    layers = {key.partition("/")[0] for key in arrays if key.endswith("/kernel")}
-    for layout in (_LSTM, _GRU):
-        if len(layers & {*layout[0], *layout[1]}) >= 2:
-            return layout
-    if layers & {"dense_i", "dense_h"}:
-        return _FUSED
-    return _SIMPLE if layers == {"i", "h"} else None
-
-
-def _read_cell(name: str, scope: Scope, modules: Mapping[str, Any]) -> list[Cell]:
-    if "if/kernel" in scope and "hn/kernel" in scope:
-        raise ValueError(f"{name!r} is an MGUCell, which has no equal here. See jax_rnn.unroll.")
-    layout = _layout(scope.arrays)
-    assert layout is not None
-    w_ih, w_hh = (concatenate([scope.get(f"{d}/kernel", 2).T for d in side]) for side in layout)
-    gates = count_gates(name, w_hh)
-    biased = layout[1] if gates == 4 else layout[0]
-    bias = concatenate([scope.get(f"{dense}/bias", 1) for dense in biased])
-    b_hh = None
-    if layout is _GRU:
-        b_hh = candidate_bias(scope.get("hn/bias", 1))
-        biased = (*biased, "hn")
-    scope.allow_only(
-        *(f"{dense}/kernel" for side in layout for dense in side),
-        *(f"{dense}/bias" for dense in biased),
-        *(key for key in scope.arrays if key.startswith("rngs/")),
-    )
-    options = _options(name, gates, modules.get(name))
-    cell = make_cell(name, gates, CellParams(w_ih, w_hh, bias, b_hh), **options)
-    for rnn in modules.values():
-        if _is_flax(rnn, "flax", "RNN") and rnn.reverse and rnn.cell is modules.get(name):
-            flips = None if rnn.keep_order else "reverse=True without keep_order"
-            cell = cell.reversed(flips_time=flips)
-    return [cell]
-
-
-def _options(name: str, gates: int, module: Any) -> dict[str, Any]:
-    live = hasattr(module, "activation_fn")
-    if gates == 1:
-        if getattr(module, "residual", False):
-            raise ValueError(f"{name!r} has residual=True, which an ElmanSpec cannot express.")
-        nonlinearity = as_nonlinearity(name, module.activation_fn) if live else NONLINEARITY
-        return {"nonlinearity": nonlinearity}
-    options: dict[str, Any] = {"reset_after": True} if gates == 3 else {}
-    if live:
-        options.update(gate_fn=module.gate_fn, activation_fn=module.activation_fn)
-    return options
+def _doubts(name: str, leaves: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[str]:
+    inside = under(name, leaves)
+    used = _flax_ours.STORED if any(map(_flax_ours.STORED.fullmatch, inside)) else _DENSE
+    others = {k: v for k, v in inside.items() if not (used.fullmatch(k) or k.startswith("rngs/"))}
+    yield from unused_arrays(name, others)
+    for place in dict.fromkeys([name, name.removesuffix("/cell")]):
+        yield from stored_states(place, leaves, "/")
+    yield from module_doubts(name, modules)
 
 
 def _with_wrappers(cells: Mapping[str, Found], modules: Mapping[str, Any]) -> list[Found]:
@@ -169,9 +131,10 @@ def _with_wrappers(cells: Mapping[str, Found], modules: Mapping[str, Any]) -> li
     layers.update(paired)
     for name, layer in layers.items():
         match = re.fullmatch(r"(?:(.*)/)?layers([/_])(\d+)", name)
-        if match and _is_flax(modules.get(match[1] or ""), "flax", "Sequential"):
+        if match and is_a(modules.get(match[1] or ""), "Sequential"):
             below = join_name(match[1] or "", f"layers{match[2]}{int(match[3]) - 1}")
-            layer.follows = layers.get(below)
+            time_axes = {getattr(modules.get(path), "time_major", False) for path in (below, name)}
+            layer.follows = layers.get(below) if len(time_axes) == 1 else None
     return sorted([*paired.values(), *cells.values()], key=lambda found: natural_order(found.name))
 
 

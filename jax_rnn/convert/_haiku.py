@@ -6,15 +6,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import Spec
+from jax_rnn._types import PyTree
 from jax_rnn.convert import _files
-from jax_rnn.convert._arrays import Scope, by_scope, concatenate, scope_at, split_kernel
-from jax_rnn.convert._choose import Found, Prefix, convert
-from jax_rnn.convert._flax import TREE_READERS, parameter_leaves
-from jax_rnn.convert._stack import Cell, make_cell
+from jax_rnn.convert._arrays import Scope, by_scope, concatenate, scope_at, split_kernel, under
+from jax_rnn.convert._choose import Contents, Found, convert, doubted
+from jax_rnn.convert._doubts import stored_states, unused_arrays
+from jax_rnn.convert._flax import parameter_leaves
+from jax_rnn.convert._stack import Cell, StockSpec, make_cell
+from jax_rnn.convert._types import FilePath, Prefix, SpecOption
 
 
-def from_haiku(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_haiku(
+    source: PyTree | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+) -> tuple[StockSpec, Params]:
     """Converts `hk.LSTM`, `hk.GRU` and `hk.VanillaRNN`.
 
     An LSTM gets `forget_bias=1.0`, which Haiku always adds. A GRU gets `reset_after=False`, and
@@ -33,11 +37,35 @@ def from_haiku(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tu
 
     Raises:
         ValueError: If the source holds no RNN or several, or is incomplete or damaged.
+
+    Warns:
+        UserWarning: If a core has further parameters, or what looks like a learned initial state.
+
+    Examples:
+        >>> import numpy as np, jax_rnn
+        >>> from jax_rnn import convert
+        >>> linear = {"w": np.ones((3 + 4, 16), np.float32), "b": np.zeros(16, np.float32)}
+        >>> spec, params = convert.from_haiku({"lstm/linear": linear})
+        >>> spec == jax_rnn.LSTMSpec(3, 4, forget_bias=1.0)
+        True
     """
+    return convert(contents(source), prefix, spec_options)
+
+
+def contents(source: Any) -> Contents:
+    """The RNNs in whatever `from_haiku` takes."""
     needed = "Haiku parameters, or an Orbax, msgpack, .npz or .safetensors file"
-    leaves = parameter_leaves(_files.as_tree(source, TREE_READERS, needed))
+    leaves = parameter_leaves(_files.as_tree(source, _files.TREE_READERS, needed))
     sought = "parameters such as 'lstm/linear/w' or 'gru/w_h'"
-    return convert(list(_find_cores(leaves)), prefix, spec_options, sought=sought)
+    cores = _find_cores(leaves)
+    return Contents([doubted(c, functools.partial(_doubts, c.name, leaves)) for c in cores], sought)
+
+
+def _doubts(name: str, leaves: Mapping[str, Any]) -> Iterator[str]:
+    inside = under(name, leaves)
+    used = {"w_i", "w_h", "b"} if "w_i" in inside else set(inside)
+    yield from unused_arrays(name, {key: inside[key] for key in inside.keys() - used})
+    yield from stored_states(name, leaves, "/")
 
 
 def _find_cores(leaves: Mapping[str, Any]) -> Iterator[Found]:

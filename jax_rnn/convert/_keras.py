@@ -8,13 +8,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_rnn._params import Params
-from jax_rnn._spec import Spec
-from jax_rnn.convert import _files, _keras_files
+from jax_rnn.convert import _files, _keras_files, _keras_live
 from jax_rnn.convert._arrays import join_name
-from jax_rnn.convert._choose import Found, Prefix, convert, joined, natural_order, pair, refused
+from jax_rnn.convert._choose import (
+    Contents,
+    Found,
+    convert,
+    doubted,
+    joined,
+    natural_order,
+    pair,
+    refused,
+)
+from jax_rnn.convert._doubts import other_start
+from jax_rnn.convert._keras_calls import drops_mask, makes_mask, passes, tensors
 from jax_rnn.convert._keras_cells import GATES, SIDES, find_in_weights, read_cell
 from jax_rnn.convert._keras_files import Entry, Saved
-from jax_rnn.convert._stack import Cell
+from jax_rnn.convert._stack import Cell, StockSpec
+from jax_rnn.convert._types import FilePath, KerasLayer, NamedArrays, Prefix, SpecOption
 
 _IDLE_IN_INFERENCE = (
     *("InputLayer", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D"),
@@ -22,15 +33,22 @@ _IDLE_IN_INFERENCE = (
 )
 
 
-def from_keras(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_keras(
+    source: KerasLayer | NamedArrays | Sequence[object] | FilePath,
+    *,
+    prefix: Prefix = None,
+    **spec_options: SpecOption,
+) -> tuple[StockSpec, Params]:
     """Converts `LSTM`, `GRU`, `SimpleRNN`, `RNN`, `Bidirectional` and cells, of Keras 2 and 3.
 
-    Layers that a model runs one after another, with at most dropout between them, give one stack
-    if they fit one spec. Files are read with h5py, without Keras, and run no code.
+    `CuDNNLSTM` and `CuDNNGRU` convert too. Layers that a model runs one after another, with at most
+    dropout between them, give one stack if they fit one spec. Files are read with h5py, without
+    Keras, and run no code.
 
     Args:
         source: A layer or a model; a mapping of named weights; or a path: `.keras`, `.h5`,
-            `.weights.h5`, `.npz`, or a TensorFlow checkpoint from `save_weights`.
+            `.weights.h5`, the `.weights.json` of its shards, `.npz`, or a TensorFlow checkpoint
+            from `save_weights`.
         prefix: Chooses among several RNNs by layer name. A list of names stacks them.
         **spec_options: What the source does not record. Weights alone need `gate_fn`, as a
             function or a name such as `"sigmoid"`, or a SimpleRNN's `nonlinearity`; give them
@@ -44,16 +62,30 @@ def from_keras(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tu
             converted exactly.
 
     Warns:
-        UserWarning: For `go_backwards`, whose outputs Keras leaves last step first.
+        UserWarning: If the model masks the layer's steps or gives it a state of its own making,
+            and for `go_backwards`, whose outputs Keras leaves last step first.
+
+    Examples:
+        >>> import numpy as np, jax_rnn
+        >>> from jax_rnn import convert
+        >>> weights = [np.ones(shape, np.float32) for shape in [(3, 16), (4, 16), (16,)]]
+        >>> spec, params = convert.from_keras(weights, gate_fn="sigmoid")  # layer.get_weights()
+        >>> spec == jax_rnn.LSTMSpec(3, 4)
+        True
     """
-    saved = _keras_files.load(source)
+    return convert(contents(source), prefix, spec_options)
+
+
+def contents(source: Any) -> Contents:
+    """The RNNs in whatever `from_keras` takes."""
+    saved = _keras_live.load(source) if _keras_live.is_live(source) else _keras_files.load(source)
     walk = _Walk(saved)
     if saved.model is not None:
         with _files.reading(source) if _files.is_path(source) else contextlib.nullcontext():
-            walk.visit(saved.model, _Place("", "", ()), None)
+            walk.visit(saved.model, _Place("", "", ()), _Flow())
     found = [*walk.found, *find_in_weights(saved, walk.unclaimed)]
     sought = "LSTM, GRU or SimpleRNN layer (load a SavedModel with Keras first)"
-    return convert(found, prefix, spec_options, sought=sought)
+    return Contents(found, sought)
 
 
 class _Place(NamedTuple):
@@ -68,6 +100,14 @@ class _Place(NamedTuple):
         return _Place(join_name(self.name, name), join_name(self.by_class, attribute), by_name)
 
 
+class _Flow(NamedTuple):
+    """What is known of the sequences that go into a layer, or come out of it."""
+
+    rnn: Found | None = None  # The RNN whose outputs they are, unchanged.
+    masked: bool = False
+    recorded: bool = True  # Whether the source says where they come from.
+
+
 class _Walk:
     """Finds the RNNs in a configuration, and gives each its weights."""
 
@@ -77,59 +117,84 @@ class _Walk:
         self.found: list[Found] = []
         self.time_major: dict[Found | None, bool] = {}
 
-    def visit(self, entry: Entry, place: _Place, reads: Found | None) -> Found | None:
-        """Returns the RNN whose sequences the layer gives out, given the one that it reads."""
+    def visit(self, entry: Entry, place: _Place, reads: _Flow, *, own_state: bool = False) -> _Flow:
+        """Returns what the layer gives out. `own_state` says that the model computes its start."""
         kind, config = _class_name(entry), entry["config"]
-        if kind in _IDLE_IN_INFERENCE:
+        if kind in _IDLE_IN_INFERENCE and not passes(entry.get("inbound_nodes"), "training"):
             return reads
         if kind == "Bidirectional" or kind in GATES or _wraps_cell(kind, config):
-            return self._add(entry, place, reads)
+            return self._add(entry, place, reads, own_state)
         if kind == "TimeDistributed" and "layer" in config:
             inner = place._replace(by_class=join_name(place.by_class, "layer"))
-            self.visit(config["layer"], inner, None)
-        elif kind in ("Sequential", "Functional", "Model") or entry.get("live"):
-            return self._visit_model(kind, config, place, reads)
-        return None
-
-    def _visit_model(self, kind: str, config: Any, place: _Place, reads: Found | None) -> Any:
-        layers = config if isinstance(config, list) else config["layers"]  # A list before 2.2.3.
-        counts: collections.Counter[str] = collections.Counter()
-        gives: dict[str, Found | None] = {}
-        inputs = {_name(layer) for layer in layers if layer["class_name"] == "InputLayer"}
-        for layer in layers:
-            stem = _snake_case(layer["class_name"])
-            attribute = f"layers/{stem}_{counts[stem]}" if counts[stem] else f"layers/{stem}"
-            counts[stem] += 1
-            child = place.child(_name(layer), attribute)
-            if kind == "Sequential":
+            self.visit(config["layer"], inner, _Flow())
+        elif kind in ("Sequential", "Functional", "Model") or (
+            entry.get("live") and config["layers"]
+        ):
+            layers = list(_children(config, place))
+            if kind != "Sequential":
+                return self._visit_graph(layers, config.get("output_layers", []), reads)
+            for layer, child in layers:
                 reads = self.visit(layer, child, reads)
-            elif _name(layer) in inputs:
-                gives[_name(layer)] = reads if len(inputs) == 1 else None
-            else:
-                # A layer that is called twice, or starts from a computed state, is no plain layer.
-                calls = layer.get("inbound_nodes", [])
-                first, *states = (list(_tensors(calls)) if len(calls) == 1 else []) or [("", 0)]
-                plain = first[1] == 0 and all(name in inputs for name, _ in states)
-                output = self.visit(layer, child, gives.get(first[0]) if plain else None)
-                gives[_name(layer)] = output if len(calls) == 1 else None
-        if kind == "Sequential":
             return reads
-        outputs = list(_tensors(config.get("output_layers", [])))
-        return gives.get(outputs[0][0]) if outputs and outputs[0][1] == 0 else None
+        return _Flow(None, makes_mask(entry) or (reads.masked and not drops_mask(entry)))
 
-    def _add(self, entry: Entry, place: _Place, reads: Found | None) -> Found | None:
+    def _visit_graph(self, layers: list[tuple[Entry, _Place]], outputs: Any, reads: _Flow) -> _Flow:
+        inputs = {_name(layer) for layer, _ in layers if layer["class_name"] == "InputLayer"}
+        gives = dict.fromkeys(inputs, reads if len(inputs) == 1 else _Flow(None, reads.masked))
+        # A subclass does not record its calls, so any of its layers may read any one's mask.
+        any_mask = reads.masked or any(makes_mask(layer) for layer, _ in layers)
+        for layer, place in layers:
+            if _name(layer) in inputs:
+                continue
+            calls = layer.get("inbound_nodes", [])
+            sources = [list(tensors(call)) for call in calls]
+            masked = (
+                passes(calls, "mask")
+                or (any_mask and not calls)
+                or any(
+                    gives.get(name, _Flow()).masked
+                    for call in sources
+                    for name, i in call
+                    if i == 0
+                )
+            )
+            own_state = any(name not in inputs for call in sources for name, _ in call[1:])
+            # A layer that is called twice, or starts from a computed state, is no plain layer.
+            name, output = sources[0][0] if len(calls) == 1 and sources[0] else ("", 0)
+            below = gives.get(name, _Flow()).rnn if output == 0 and not own_state else None
+            flow = self.visit(
+                layer, place, _Flow(below, masked, len(calls) == 1), own_state=own_state
+            )
+            gives[_name(layer)] = flow if len(calls) == 1 else _Flow(None, flow.masked)
+            any_mask = any_mask or flow.masked
+        for name, output in tensors(outputs):
+            return gives.get(name, _Flow()) if output == 0 else _Flow()
+        return _Flow(None, any_mask)
+
+    def _add(self, entry: Entry, place: _Place, reads: _Flow, own_state: bool) -> _Flow:
         config, name = entry["config"], place.name or _name(entry)
-        weights = self._claim(place)
+        weights, first = self._claim(place), len(self.found)
         if _class_name(entry) == "Bidirectional":
             found = self._bidirectional(name, config, weights)
             config = config["layer"]["config"]
         else:
             found = self._layer(name, entry, list(weights.values()))
         self.time_major[found] = config.get("time_major", False)
-        if self.time_major.get(reads) == self.time_major[found]:
-            found.follows = reads
+        if self.time_major.get(reads.rnn) == self.time_major[found]:
+            found.follows = reads.rnn
+        found.input_is_recorded = reads.recorded
         self.found.append(found)
-        return found if config.get("return_sequences") else None
+        doubts = list(_doubts_within(entry))
+        if reads.masked:
+            doubts.append(
+                f"{name!r} skips the steps that the model masks, as with `mask_zero` or a Masking "
+                "layer. Parameters do not hold that: pass the same `mask` to jax_rnn.rnn."
+            )
+        if own_state:
+            doubts.append(other_start(name, "has an initial_state that the model computes"))
+        for part in self.found[first:]:
+            doubted(part, doubts.copy)
+        return _Flow(found, reads.masked) if config.get("return_sequences") else _Flow()
 
     def _claim(self, place: _Place) -> dict[str, Any]:
         """Takes the cells under a layer, in order."""
@@ -165,7 +230,7 @@ class _Walk:
         backward = entry["config"].get("go_backwards")
 
         def read(index: int) -> list[Cell]:
-            cell = read_cell(names[index], weights[index], cells[index], self.saved.version)
+            cell = read_cell(names[index], weights[index], self.saved, cells[index])
             flips = "go_backwards=True" if index == len(cells) - 1 else None
             cell = cell.with_options(reverse=False)
             return [cell.reversed(flips_time=flips) if backward else cell]
@@ -181,7 +246,7 @@ class _Walk:
         mirrored = {**forward, "config": {**forward["config"], "go_backwards": True}}
         cells = list(weights.values())
         if self.saved.by_class:  # "backward_layer" sorts first.
-            cells = [weights[p] for side in SIDES for p in weights if f"{side}_layer/" in p]
+            cells = [weights[p] for side in SIDES for p in weights if f"{side}_layer/" in f"{p}/"]
         count = len(list(_cell_entries(forward)))
         halves = [
             self._layer(f"{name}/forward", forward, cells[:count]),
@@ -206,7 +271,7 @@ class _Walk:
 def _class_name(entry: Entry) -> str:
     """The class, marked if it only shares its name with one of Keras's."""
     module = entry.get("module", "keras") or ""
-    own = module.partition(".")[0] in ("keras", "tf_keras", "tensorflow")
+    own = module.partition(".")[0] in _keras_live.PACKAGES
     return entry["class_name"] if own else f"custom {entry['class_name']}"
 
 
@@ -235,13 +300,19 @@ def _snake_case(class_name: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
 
 
-def _tensors(node: Any) -> Iterator[tuple[str, int]]:
-    """The `[layer, call, output]` references other than masks, as (layer, output)."""
-    if isinstance(node, Mapping):
-        node = [value for key, value in node.items() if key != "mask"]
-    if isinstance(node, list | tuple):
-        if [type(item) for item in node[:3]] == [str, int, int]:
-            yield node[0], node[2]
-            node = node[3:]
-        for item in node:
-            yield from _tensors(item)
+def _children(config: Any, place: _Place) -> Iterator[tuple[Entry, _Place]]:
+    counts: collections.Counter[str] = collections.Counter()
+    for layer in config if isinstance(config, list) else config["layers"]:  # A list before 2.2.3.
+        stem = _snake_case(layer["class_name"])
+        attribute = f"layers/{stem}_{counts[stem]}" if counts[stem] else f"layers/{stem}"
+        counts[stem] += 1
+        yield layer, place.child(_name(layer), attribute)
+
+
+def _doubts_within(entry: Entry) -> Iterator[str]:
+    """What was noted of a live layer, and of the layers and cells that it wraps."""
+    config = entry["config"]
+    yield from entry.get("doubts", ())
+    wrapped = [config[key] for key in ("layer", "backward_layer", "cell") if config.get(key)]
+    for inner in (*wrapped, *config.get("cells", ())):
+        yield from _doubts_within(inner)

@@ -1,11 +1,10 @@
-"""Keras models, live or saved, as a configuration and named weights. Keras is not imported."""
+"""Saved Keras models, as a configuration and named weights. Keras is not imported."""
 
 import contextlib
 import dataclasses
 import json
 import re
 import shutil
-import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -21,12 +20,6 @@ from jax_rnn.convert._arrays import by_scope, flatten, join_name
 Entry: TypeAlias = Mapping[str, Any]  # A layer as Keras serializes it: `class_name` and `config`.
 
 WEIGHT_NAMES = ("kernel", "recurrent_kernel", "bias")
-MAX_CONFIG_BYTES = 64 * 2**20
-MAX_WEIGHTS_BYTES = 8 * 2**30
-_SETTINGS = (
-    *("name", "units", "use_bias", "reset_after", "activation", "recurrent_activation"),
-    *("merge_mode", "return_sequences", "go_backwards", "time_major"),
-)
 _CELL_PATH = re.compile(r"(^|/|_)cell(_\d+)?$")
 _NEEDED = "a Keras layer or model, a mapping of its weights, or a .keras or .h5 file"
 
@@ -38,24 +31,20 @@ class Saved:
     Attributes:
         cells: The weights of what may be recurrent cells, by path, in Keras's order.
         model: The configuration, unless the source has only weights.
-        version: Keras's major version, if known.
+        version: That of the Keras that wrote it, if known.
         by_class: Whether paths go by class and attribute, as in `.keras`, or by layer name.
         labels: The layers' own names by path, where paths go by class.
     """
 
     cells: dict[str, dict[str, Any]]
     model: Entry | None = None
-    version: int | None = None
+    version: str | None = None
     by_class: bool = False
     labels: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def load(source: Any) -> Saved:
-    """Reads any kind of source."""
-    if hasattr(source, "get_weights") and hasattr(source, "get_config"):
-        saved = Saved({})
-        saved.model = _describe(source, saved)
-        return saved
+    """Reads a file or a container of weights."""
     readers = {"keras": _read_archive, "hdf5": _read_hdf5, "tensorflow": _files.read_tensorflow}
     tree = _files.as_tree(source, readers, _NEEDED)
     if isinstance(tree, Saved):
@@ -82,11 +71,6 @@ def _named_cells(weights: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _major(version: Any) -> int | None:
-    match = re.match(r"\d+", _text(version))
-    return int(match[0]) if match else None
-
-
 def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
@@ -100,9 +84,9 @@ def _read_archive(path: Path) -> Saved:
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
             for member in archive.infolist():
-                limit = MAX_CONFIG_BYTES if member.filename.endswith("json") else MAX_WEIGHTS_BYTES
-                if member.file_size > limit:
-                    raise ValueError(f"{member.filename} is over the limit of {limit >> 20} MiB")
+                is_config = member.filename.endswith("json")
+                limit = _files.MAX_CONFIG_BYTES if is_config else _files.MAX_WEIGHTS_BYTES
+                _files.check_size(member.filename, member.file_size, limit)
             folder = zipfile.Path(archive)
             # HDF5 seeks all the time, and a zip member seeks by reading from its start.
             weights = stack.enter_context(tempfile.TemporaryFile())
@@ -111,14 +95,21 @@ def _read_archive(path: Path) -> Saved:
         saved = _parse_hdf5(weights)
         saved.model = json.loads((folder / "config.json").read_bytes())
         metadata = json.loads((folder / "metadata.json").read_bytes())
-        saved.version = _major(metadata.get("keras_version"))
+        saved.version = _text(metadata.get("keras_version", ""))
         return saved
 
 
 def _read_hdf5(path: Path) -> Saved:
-    require("h5py", "keras")
-    with _files.reading(path):
-        return _parse_hdf5(path)
+    h5py = require("h5py", "keras")
+    shards = _files.shards(path)
+    # One shard may hold a cell's matrices and the next its bias, so none is read alone.
+    index = path.with_name(re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", path.name))
+    if index != path and index.is_file() and path in (siblings := _files.shards(index)):
+        shards = siblings
+    with _files.reading(path), contextlib.ExitStack() as stack:
+        if not shards:
+            return _parse_hdf5(path)
+        return _read_by_class([stack.enter_context(h5py.File(s, "r")) for s in shards], h5py)
 
 
 def _parse_hdf5(source: Path | IO[bytes]) -> Saved:
@@ -126,7 +117,7 @@ def _parse_hdf5(source: Path | IO[bytes]) -> Saved:
     with h5py.File(source, "r") as file:
         root = file.get("model_weights", file)
         if "layer_names" not in root.attrs and "layer_names0" not in root.attrs:
-            return _read_by_class(file, h5py)
+            return _read_by_class([file], h5py)
         weights = {}
         for layer in _names(root, "layer_names"):
             for name in _names(root[layer], "weight_names"):
@@ -134,7 +125,7 @@ def _parse_hdf5(source: Path | IO[bytes]) -> Saved:
         cells = {path: _read_all(arrays) for path, arrays in _named_cells(weights).items()}
         config = file.attrs.get("model_config")
         model = None if config is None else json.loads(config)
-        return Saved(cells, model, _major(root.attrs.get("keras_version")))
+        return Saved(cells, model, _text(root.attrs.get("keras_version", "")))
 
 
 def _names(group: Any, attribute: str) -> list[str]:
@@ -144,8 +135,9 @@ def _names(group: Any, attribute: str) -> list[str]:
     return [_text(name) for key in parts for name in group.attrs[key]]
 
 
-def _read_by_class(file: Any, h5py: Any) -> Saved:
+def _read_by_class(files: list[Any], h5py: Any) -> Saved:
     saved = Saved({}, by_class=True)
+    variables: dict[str, dict[str, Any]] = {}
 
     def visit(name: str, node: Any) -> None:
         # Keras 2.12 and 2.13 had another name for "layers", and wrote backslashes on Windows.
@@ -155,11 +147,14 @@ def _read_by_class(file: Any, h5py: Any) -> Saved:
             return
         if "name" in node.attrs:
             saved.labels[path] = _text(node.attrs["name"])
-        if len(node) and (_CELL_PATH.search(path) or _looks_recurrent(node)):
-            names = dict(zip("012", WEIGHT_NAMES, strict=True))
-            saved.cells[path] = _read_all({names.get(k, k): v for k, v in node.items()})
+        variables.setdefault(path, {}).update(node)
 
-    file.visititems(visit)
+    for file in files:
+        file.visititems(visit)
+    names = dict(zip("012", WEIGHT_NAMES, strict=True))
+    for path, arrays in variables.items():
+        if arrays and (_CELL_PATH.search(path) or _looks_recurrent(arrays)):
+            saved.cells[path] = _read_all({names.get(k, k): v for k, v in arrays.items()})
     return saved
 
 
@@ -175,64 +170,9 @@ def _looks_recurrent(variables: Any) -> bool:
 def _read_all(datasets: Mapping[str, Any]) -> dict[str, np.ndarray]:
     for dataset in datasets.values():
         if dataset.external or dataset.is_virtual:
-            raise ValueError(f"{dataset.name} keeps its values in another file")
-        if dataset.nbytes > MAX_WEIGHTS_BYTES:
-            raise ValueError(f"{dataset.name} is over the limit of {MAX_WEIGHTS_BYTES >> 20} MiB")
+            raise _files.Refusal(f"{dataset.name} keeps its values in another file")
+        _files.check_size(dataset.name, dataset.nbytes)
     return {name: dataset[()] for name, dataset in datasets.items()}
-
-
-def _describe(layer: Any, saved: Saved) -> Entry:
-    """A live layer's configuration, read from attributes because not every layer has one."""
-    class_name, version = _keras_class(layer)
-    saved.version = saved.version or version
-    config = {key: getattr(layer, key) for key in _SETTINGS if hasattr(layer, key)}
-    entry: dict[str, Any] = {"class_name": class_name, "config": config}
-    if class_name == "Bidirectional":
-        config["layer"] = _describe(layer.forward_layer, saved)
-        config["backward_layer"] = _describe(layer.backward_layer, saved)
-    elif hasattr(layer, "cell") and "go_backwards" in config:
-        config["cell"] = _describe(layer.cell, saved)
-    elif class_name == "StackedRNNCells":
-        config["cells"] = [_describe(cell, saved) for cell in layer.cells]
-    elif class_name in ("LSTMCell", "GRUCell", "SimpleRNNCell"):
-        names = [*WEIGHT_NAMES, *(weight.name for weight in layer.weights[3:])]
-        entry["weights"] = dict(zip(names, layer.get_weights(), strict=False))
-    else:
-        children = getattr(layer, "layers", None)
-        if children is None:  # Only models list their layers in public.
-            children = layer._flatten_layers(include_self=False, recursive=False)
-        inbound = _inbound_nodes(layer) if class_name == "Functional" else {}
-        config["layers"] = [
-            {**_describe(child, saved), "inbound_nodes": inbound.get(child.name, [])}
-            for child in children
-        ]
-        config["output_layers"] = inbound.get(None, [])
-        entry["live"] = True
-    return entry
-
-
-def _keras_class(layer: Any) -> tuple[str, int | None]:
-    """The name of the class that defines what a layer computes, and Keras's major version."""
-    bases = type(layer).__mro__
-    own = next(base for base in bases if _package(base) in ("keras", "tf_keras", "tensorflow"))
-    version = _major(sys.modules[_package(own)].__version__)
-    if type(layer).call is not own.call:  # type: ignore[attr-defined]
-        return f"custom {type(layer).__name__}", version
-    return own.__name__, version
-
-
-def _package(value: Any) -> str:
-    return str(value.__module__).partition(".")[0]
-
-
-def _inbound_nodes(model: Any) -> dict[str | None, Any]:
-    """What each layer of a functional model reads by name, and what the model gives under None."""
-    try:
-        config = model.get_config()
-    except (NotImplementedError, TypeError, ValueError):
-        return {}  # A layer has no configuration. The RNNs can still be stacked by name.
-    inbound = {entry["name"]: entry["inbound_nodes"] for entry in config["layers"]}
-    return {**inbound, None: config["output_layers"]}
 
 
 def label(saved: Saved, path: str) -> str:

@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,38 +14,44 @@ import numpy as np
 
 from jax_rnn._optional import require
 from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import Spec
 from jax_rnn.convert import _files
 from jax_rnn.convert._activations import as_nonlinearity
-from jax_rnn.convert._arrays import Deferred, as_weights, reorder_gates
-from jax_rnn.convert._choose import Found, Prefix, convert
+from jax_rnn.convert._arrays import reorder_gates
+from jax_rnn.convert._choose import Contents, Found, convert
+from jax_rnn.convert._doubts import inherits
 from jax_rnn.convert._onnx_activations import read_activations
 from jax_rnn.convert._onnx_graph import (
-    MAX_COMPUTED_ELEMENTS,
+    QUANTIZED,
     RECURRENT,
     Graph,
-    NotConstant,
     attributes,
+    inputs_of,
     is_recurrent,
 )
-from jax_rnn.convert._stack import Cell, both_directions, make_cell
-from jax_rnn.convert._torch import find_in_state
+from jax_rnn.convert._onnx_links import link
+from jax_rnn.convert._onnx_quantized import dequantized, saturation_doubts
+from jax_rnn.convert._onnx_states import length_doubts, state_doubts
+from jax_rnn.convert._onnx_torch_cells import find_torch_cells
+from jax_rnn.convert._stack import Cell, StockSpec, both_directions, make_cell
+from jax_rnn.convert._types import FilePath, OnnxModel, OnnxProgram, Prefix, SpecOption
 
 # Where ONNX keeps each of our gates: i, o, f, c and z, r, h. Its peepholes run i, o, f.
 GATE_ORDERS = {4: (0, 2, 3, 1), 3: (1, 0, 2), 1: (0,)}
 PEEPHOLE_ORDER = (0, 2, 1)
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-_LINEAR = {"alpha": 1, "beta": 1, "transA": 0, "transB": 1}
-_COPIES = ("Identity", "Cast")
-_REPEATS = (*_COPIES, "Expand", "Tile", "Slice", "Split", "Gather", "Reshape", "Unsqueeze")
 
 
-def from_onnx(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_onnx(
+    source: OnnxModel | OnnxProgram | bytes | FilePath,
+    *,
+    prefix: Prefix = None,
+    **spec_options: SpecOption,
+) -> tuple[StockSpec, Params]:
     """Converts the LSTM, GRU and RNN nodes of an ONNX model, in its graph or in subgraphs.
 
     Nodes that feed one another with only a change of layout between them give one stack. Weights
     may be constants or computed from constants. An `LSTMCell` or `GRUCell` that PyTorch exported
-    as `Gemm` nodes is known by its weights' names.
+    as `Gemm` nodes is found by its weights' names, and its equations are checked. ONNX Runtime's
+    `DynamicQuantizeLSTM` gives float32 weights, and runs without rounding its inputs to 8 bits.
 
     Args:
         source: An `onnx.ModelProto`, its bytes, or the path of an `.onnx` file.
@@ -61,16 +66,26 @@ def from_onnx(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tup
             `input_forget` or activations that a spec cannot express.
 
     Warns:
-        UserWarning: If the model holds its own initial state or lengths, which `rnn` takes as
-            arguments.
+        UserWarning: If the model makes its own initial state or lengths, which `rnn` takes as
+            arguments; has operations in a stack that are not known to be idle; or has quantized
+            weights on which ONNX Runtime can saturate.
     """
+    return convert(contents(source), prefix, spec_options)
+
+
+def is_model(source: object) -> bool:
+    return inherits(source, "Message", "google") or hasattr(type(source), "model_proto")
+
+
+def contents(source: Any) -> Contents:
+    """The RNNs in whatever `from_onnx` takes."""
     graphs = list(_load(source).walk())
-    found = [*_find_nodes(graphs), *_find_torch_cells(graphs)]
+    found = [*_find_nodes(graphs), *find_torch_cells(graphs)]
     sought = (
         "LSTM, GRU or RNN node. An RNN that was exported as a Loop or unrolled has to be converted "
         "from its own framework; PyTorch's nn.RNN keeps its node with dynamo=False"
     )
-    return convert(found, prefix, spec_options, sought=sought)
+    return Contents(found, sought)
 
 
 def _load(source: Any) -> Graph:
@@ -100,11 +115,10 @@ def _load(source: Any) -> Graph:
 
 def _read_file(onnx: Any, path: Path) -> Any:
     with _files.reading(path):
-        return onnx.load(path, format="protobuf")
-
-
-def _inputs(node: Any) -> dict[str, str]:
-    return collections.defaultdict(str, zip(_INPUTS, node.input, strict=False))
+        try:
+            return onnx.load(path, format="protobuf")
+        except onnx.checker.ValidationError as error:
+            raise _files.Refusal(f"its external data cannot be opened ({error})") from error
 
 
 def _find_nodes(graphs: list[tuple[str, Graph]]) -> list[Found]:
@@ -116,10 +130,12 @@ def _find_nodes(graphs: list[tuple[str, Graph]]) -> list[Found]:
         name = node.name
         if not name or counts[name] > 1:
             name = f"{path}{name or node.op_type}_{index}"
-        entry = Found(name, functools.partial(_read_node, name, graph, node))
-        origins = graph.origins(_inputs(node)["X"])
+        entry = Found(
+            name, functools.partial(_read_node, name, graph, node), input_is_recorded=True
+        )
+        origins = graph.origins(inputs_of(node)["X"])
         if len(origins) == 1 and (below := giving.get((path, origins.pop()))):
-            entry.follows = below[1] if _feeds(graph, below[0], node) else None
+            _stack_on(graph, *below, node, entry)
         giving[path, "".join(node.output[:1])] = node, entry
         found.setdefault(path, []).append(entry)
     # Exporters write an RNN once in each branch of an If, as for calls with and without a state.
@@ -141,55 +157,30 @@ def _same_cells(first: list[Found], second: list[Found]) -> bool:
     )
 
 
-def _feeds(graph: Graph, below: Any, above: Any) -> bool:
-    """Whether `above` reads the outputs of `below`, as the next layer of a stack would.
-
-    Exporters join the directions in many ways, so numbers are sent along the path between them.
-    """
-    lower, upper = _inputs(below), _inputs(above)
-    lengths = {graph.behind(inputs["sequence_lens"], _COPIES) for inputs in (lower, upper)}
-    states = graph.origins(upper["initial_h"]) | graph.origins(upper["initial_c"])
-    if len(lengths) > 1 or states & set(below.output):
-        return False
+def _stack_on(graph: Graph, below: Any, lower: Found, above: Any, upper: Found) -> None:
     try:
-        recurrent = graph.evaluate(lower["R"])
-        directions, _, hidden = recurrent.shape
-        first, second, _ = graph.sample_shape(lower["X"]) or (3, 2, 0)
-        if first * second * directions * hidden > MAX_COMPUTED_ELEMENTS:
-            return False
-        noise = np.random.default_rng(0).random((first, second, directions, hidden), np.float32)
-        outputs = (2 * noise - 1).astype(recurrent.dtype)
-        layouts = [attributes(node).get("layout", 0) for node in (below, above)]
-        given = {below.output[0]: outputs if layouts[0] else outputs.swapaxes(1, 2)}
-        arrived = graph.evaluate(upper["X"], given)
+        shape = len(lower.cells), lower.cells[0].hidden_size
     except ValueError:
-        return False
-    joined = outputs.reshape(first, second, -1)
-    return np.array_equal(arrived, joined if layouts[0] == layouts[1] else joined.swapaxes(0, 1))
-
-
-def _constant(graph: Graph, owner: str, role: str, value: str, ndim: int | None = None) -> Any:
-    if not value:
-        raise ValueError(f"The input {role} of {owner!r} is missing.")
-    try:
-        return as_weights(f"{owner}: {role}", graph.evaluate(value), ndim)
-    except NotConstant as error:
-        raise ValueError(f"The input {role} of {owner!r} cannot be read: {error}.") from error
+        return  # The listing gives the reason.
+    linked, upper.link_doubt = link(graph, below, above, shape)
+    upper.follows = lower if linked else None
 
 
 def _read_node(name: str, graph: Graph, node: Any) -> list[Cell]:
-    gates, settings, inputs = RECURRENT[node.op_type], attributes(node), _inputs(node)
+    gates, settings, inputs = RECURRENT[node.op_type], attributes(node), inputs_of(node)
     direction = settings.get("direction", b"forward").decode(errors="replace")
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"{name!r} has the direction {direction!r}, which ONNX lacks.")
     directions = 2 if direction == "bidirectional" else 1
     options = {"reverse": direction == "reverse", **_options(name, gates, directions, settings)}
     arrays = {
-        role: _constant(graph, name, role, inputs[role], ndim)
+        role: dequantized(name, graph, inputs, role)
+        if node.op_type == QUANTIZED and ndim == 3
+        else graph.weights(name, role, inputs[role], ndim)
         for role, ndim in {"W": 3, "R": 3, "B": 2, "P": 2}.items()
         if inputs[role] or role in ("W", "R")
     }
-    hidden = settings.get("hidden_size", arrays["R"].shape[2])
+    hidden: Any = settings.get("hidden_size", arrays["R"].shape[2])
     for role, size in {"W": gates, "R": gates, "B": 2 * gates, "P": 3}.items():
         if role in arrays and arrays[role].shape[:2] != (directions, size * hidden):
             raise ValueError(
@@ -207,7 +198,11 @@ def _read_node(name: str, graph: Graph, node: Any) -> list[Cell]:
             params = params._replace(peephole=peephole)
         cells.append(make_cell(name, gates, params, GATE_ORDERS[gates], **options))
     cells = both_directions(*cells) if directions == 2 else cells
-    return [dataclasses.replace(cells[0], warning=_own_arguments(name, graph, inputs)), *cells[1:]]
+    states = {role: inputs[role] for role in ("initial_h", "initial_c")}
+    first = cells[0].doubted(state_doubts(name, graph, inputs["X"], states))
+    if node.op_type == QUANTIZED:
+        first = first.doubted(saturation_doubts(name, graph, inputs))
+    return [first.doubted(length_doubts(name, graph, inputs["sequence_lens"])), *cells[1:]]
 
 
 def _options(name: str, gates: int, directions: int, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,34 +232,3 @@ def _options(name: str, gates: int, directions: int, settings: Mapping[str, Any]
     if gates == 3:
         options["reset_after"] = bool(settings.get("linear_before_reset", 0))
     return options
-
-
-def _own_arguments(name: str, graph: Graph, inputs: Mapping[str, str]) -> str | None:
-    """A warning if the model fixes something that `rnn` takes with each call."""
-    fixed = []
-    for role in ("initial_h", "initial_c", "sequence_lens"):
-        with contextlib.suppress(NotConstant):
-            if inputs[role] and graph.evaluate(graph.behind(inputs[role], _REPEATS)).any():
-                fixed.append(role)
-    if not fixed:
-        return None
-    return (
-        f"{name!r} has constant, nonzero {' and '.join(fixed)}, which parameters do not hold. "
-        "Pass the values to jax_rnn.rnn, as `carry` and `seq_lengths`."
-    )
-
-
-def _find_torch_cells(graphs: list[tuple[str, Graph]]) -> Iterator[Found]:
-    """Cells that PyTorch wrote as two `Gemm` nodes, whose weights keep their names."""
-    state = {}
-    for _, graph in graphs:
-        for node in graph.proto.node:
-            if node.op_type != "Gemm" or len(node.input) < 2:
-                continue
-            match = re.fullmatch(r"(.*)weight_(ih|hh)", node.input[1])
-            if match and {"alpha": 1, "beta": 1, "transA": 0, **attributes(node)} == _LINEAR:
-                # Equal biases are stored once, so a bias goes by its place and not by its name.
-                for stem, value in zip(("weight", "bias"), node.input[1:], strict=False):
-                    key = f"{match[1]}{stem}_{match[2]}"
-                    state[key] = Deferred(functools.partial(_constant, graph, key, stem, value))
-    return find_in_state(state, {})

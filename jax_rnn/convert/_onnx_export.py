@@ -1,25 +1,31 @@
 """Our stacks as ONNX models."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jax_rnn._optional import require
-from jax_rnn._params import CellParams
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_flag
+from jax_rnn._params import CellParams, Params
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, as_flag
 from jax_rnn.convert._activations import BY_NAME, as_option
 from jax_rnn.convert._arrays import reorder_gates
-from jax_rnn.convert._export import exported_cells, refuse_options
+from jax_rnn.convert._export import check_exportable, exported_cells
 from jax_rnn.convert._onnx import GATE_ORDERS, PEEPHOLE_ORDER
 from jax_rnn.convert._onnx_activations import write_activations
+from jax_rnn.convert._stack import FUNCTIONS, StockSpec
+
+if TYPE_CHECKING:
+    import onnx
 
 # Old enough for the runtimes that are in use.
 _OPSET, _IR_VERSION = 17, 8
 _OP_TYPES = {4: "LSTM", 3: "GRU", 1: "RNN"}
 
 
-def to_onnx(spec: Spec, params: Any, *, seq_lengths: bool = False, carry: bool = False) -> Any:
+def to_onnx(
+    spec: StockSpec, params: Params | jax.Array, *, seq_lengths: bool = False, carry: bool = False
+) -> "onnx.ModelProto":
     """An ONNX model with one LSTM, GRU or RNN node a layer, for any batch size and length.
 
     Its first input is `inputs`, `[batch, time, input_size]`, and its first output is `outputs`,
@@ -37,9 +43,10 @@ def to_onnx(spec: Spec, params: Any, *, seq_lengths: bool = False, carry: bool =
         An `onnx.ModelProto`, for `onnx.save`.
 
     Raises:
-        ValueError: For a projection, `cell_clip`, a function that ONNX's nodes lack, or float64.
+        TypeError: If the spec is not an `LSTMSpec`, `GRUSpec` or `ElmanSpec`.
+        ValueError: For an option or a function that ONNX's nodes lack, or float64.
     """
-    refuse_options(spec, ("proj_size", "cell_clip"), "an ONNX node")
+    check_exportable(spec, "an ONNX node", ["reverse", "peephole", "reset_after", *FUNCTIONS])
     seq_lengths, carry = as_flag("seq_lengths", seq_lengths), as_flag("carry", carry)
     cells = exported_cells(spec, params)
     dtype = np.result_type(*jax.tree.leaves(cells))
@@ -73,7 +80,7 @@ def to_onnx(spec: Spec, params: Any, *, seq_lengths: bool = False, carry: bool =
     return graph.model(spec, states, seq_lengths)
 
 
-def _weights(spec: Spec, cells: list[CellParams]) -> list[tuple[str, np.ndarray]]:
+def _weights(spec: StockSpec, cells: list[CellParams]) -> list[tuple[str, np.ndarray]]:
     order = np.argsort(GATE_ORDERS[spec.num_gates]).tolist()
 
     def stacked(field: str) -> np.ndarray:
@@ -96,7 +103,7 @@ def _finish_state(graph: "_Builder", state: str, parts: Any, seq_lengths: bool) 
         graph.node("Where", empty, f"initial_{state}", final, output=f"final_{state}")
 
 
-def _attributes(spec: Spec) -> dict[str, Any]:
+def _attributes(spec: StockSpec) -> dict[str, Any]:
     direction = "bidirectional" if spec.bidirectional else "reverse" if spec.reverse else "forward"
     attributes: dict[str, Any] = {"hidden_size": spec.hidden_size, "direction": direction}
     if isinstance(spec, ElmanSpec):
@@ -129,7 +136,9 @@ class _Builder:
         self.nodes.append(self.onnx.helper.make_node(op_type, inputs, [output], **attributes))
         return output
 
-    def recurrent(self, spec: Spec, name: str, inputs: list[str], num_states: int) -> list[str]:
+    def recurrent(
+        self, spec: StockSpec, name: str, inputs: list[str], num_states: int
+    ) -> list[str]:
         while not inputs[-1]:
             inputs = inputs[:-1]
         outputs = [f"{name}_{role}" for role in "yhc"[: 1 + num_states]]
@@ -138,7 +147,7 @@ class _Builder:
         self.nodes.append(node)
         return outputs
 
-    def model(self, spec: Spec, states: tuple[str, ...], seq_lengths: bool) -> Any:
+    def model(self, spec: StockSpec, states: tuple[str, ...], seq_lengths: bool) -> Any:
         helper = self.onnx.helper
 
         def declare(name: str, shape: list[Any], dtype: Any = self.dtype) -> Any:

@@ -1,5 +1,6 @@
 """Looking into ONNX graphs: what is constant, where a value comes from, and what it equals."""
 
+import collections
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,11 +8,17 @@ from typing import Any
 import numpy as np
 
 from jax_rnn._optional import require
+from jax_rnn.convert._arrays import as_weights
 
-RECURRENT = {"LSTM": 4, "GRU": 3, "RNN": 1}
+QUANTIZED = "DynamicQuantizeLSTM"  # What ONNX Runtime's quantizer makes of an LSTM.
+RECURRENT = {"LSTM": 4, "GRU": 3, "RNN": 1, QUANTIZED: 4}
 MAX_COMPUTED_ELEMENTS = 2**28
 _NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", *RECURRENT)
 _READ_ONLY_SHAPES = ("Shape", "Size")
+_INPUTS = (
+    *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
+    *("W_scale", "W_zero_point", "R_scale", "R_zero_point"),
+)
 
 
 class NotConstant(ValueError):
@@ -24,7 +31,13 @@ def attributes(node: Any) -> dict[str, Any]:
 
 
 def is_recurrent(node: Any) -> bool:
-    return node.op_type in RECURRENT and node.domain in ("", "ai.onnx")
+    domains = ("com.microsoft",) if node.op_type == QUANTIZED else ("", "ai.onnx")
+    return node.op_type in RECURRENT and node.domain in domains
+
+
+def inputs_of(node: Any) -> dict[str, str]:
+    """A recurrent node's inputs by role, with "" for those that it lacks."""
+    return collections.defaultdict(str, zip(_INPUTS, node.input, strict=False))
 
 
 def _as_array(tensor: Any) -> np.ndarray:
@@ -63,18 +76,42 @@ class Graph:
                     inner = f"{path}{node.name or f'{node.op_type}_{index}'}/{attribute.name}/"
                     yield from Graph(attribute.g, self.opsets, self).walk(inner)
 
-    def sample_shape(self, name: str) -> tuple[int, ...] | None:
-        """A value's shape, with a small number of its own for each named size."""
+    def sample_shape(self, name: str, sample: int = 0) -> tuple[int, ...] | None:
+        """A value's shape, with a small number for each named size, and others for each sample."""
         if name not in self.types or not self.types[name].HasField("shape"):
             return None
         symbols = sorted({dim.dim_param for t in self.types.values() for dim in t.shape.dim})
         return tuple(
-            dim.dim_value or 2 + symbols.index(dim.dim_param) % 61
+            dim.dim_value or 2 + sample + symbols.index(dim.dim_param) % 61
             for dim in self.types[name].shape.dim
         )
 
-    def evaluate(self, name: str, given: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
-        """Computes a value from constants. With `given` values, shapes are samples too."""
+    def constant(self, owner: str, role: str, name: str) -> np.ndarray:
+        """A node's input that has to be constant, with an error that says whose it is."""
+        if not name:
+            raise ValueError(f"The input {role} of {owner!r} is missing.")
+        try:
+            return self.evaluate(name)
+        except NotConstant as error:
+            raise ValueError(f"The input {role} of {owner!r} cannot be read: {error}.") from error
+
+    def weights(self, owner: str, role: str, name: str, ndim: int | None = None) -> np.ndarray:
+        """The same, for an input that has to be floating too."""
+        return as_weights(f"{owner}: {role}", self.constant(owner, role, name), ndim)
+
+    def fill_value(self, node: Any) -> np.ndarray:
+        """What a `ConstantOfShape` node repeats."""
+        value = attributes(node).get("value")
+        return np.zeros(1) if value is None else _as_array(value)
+
+    def evaluate(self, name: str) -> np.ndarray:
+        """Computes a value from constants."""
+        return self.evaluate_all(name, None)[name]
+
+    def evaluate_all(
+        self, name: str, given: Mapping[str, np.ndarray] | None, sample: int = 0
+    ) -> dict[str, np.ndarray]:
+        """A value and all on the way to it. With `given` values, shapes are samples too."""
         values = dict(given or {})
         pending, expanded = [name], set()
         while pending:
@@ -87,27 +124,28 @@ class Graph:
             elif node is None or node.op_type.startswith(_NEVER_CONSTANT):
                 raise NotConstant(f"it depends on {wanted!r}, which is not a constant")
             elif not (missing := [s for s in node.input if s and s not in values]):
-                values.update(self._run(node, values))
+                values.update(self.run(node, values))
             elif wanted in expanded:
                 raise NotConstant(f"{wanted!r} is computed from itself")
-            elif (shape := self._shape_read_by(node, given)) is not None:
+            elif (shape := self._shape_read_by(node, given, sample)) is not None:
                 values.update(
-                    self._run(node, {node.input[0]: np.broadcast_to(np.float32(0), shape)})
+                    self.run(node, {node.input[0]: np.broadcast_to(np.float32(0), shape)})
                 )
             else:
                 expanded.add(wanted)
                 pending += missing
-        return values[name]
+        return values
 
-    def _shape_read_by(self, node: Any, given: Mapping[str, Any] | None) -> Any:
+    def _shape_read_by(self, node: Any, given: Mapping[str, Any] | None, sample: int) -> Any:
         """The sample shape for a node that reads only a shape, unless `given` determines it."""
         if given is None or node.op_type not in _READ_ONLY_SHAPES:
             return None
-        return (
-            None if self.origins(node.input[0]) & set(given) else self.sample_shape(node.input[0])
-        )
+        if self.origins(node.input[0]) & set(given):
+            return None
+        return self.sample_shape(node.input[0], sample)
 
-    def _run(self, node: Any, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def run(self, node: Any, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """One node's outputs, given its inputs."""
         onnx, reference = require("onnx", "onnx"), require("onnx.reference", "onnx")
         feeds = {name: values[name] for name in node.input if name}
         try:

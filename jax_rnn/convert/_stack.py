@@ -2,20 +2,22 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._params import CellParams, Params, cell_shapes
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn.convert import _activations
 from jax_rnn.convert._arrays import reorder_gates
+from jax_rnn.convert._doubts import is_from
 
-SPEC_TYPES: dict[int, type[Spec]] = {4: LSTMSpec, 3: GRUSpec, 1: ElmanSpec}
-_FUNCTIONS = ("gate_fn", "activation_fn")
+StockSpec: TypeAlias = LSTMSpec | GRUSpec | ElmanSpec  # The cells that other frameworks have.
+SPEC_TYPES: dict[int, type[StockSpec]] = {4: LSTMSpec, 3: GRUSpec, 1: ElmanSpec}
+FUNCTIONS = ("gate_fn", "activation_fn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Cell:
     gates: int
     params: CellParams
     options: Mapping[str, Any]
-    warning: str | None = None
-    flips_time: bool = False  # Its source hands the outputs on last step first.
+    doubts: tuple[str, ...] = ()  # Warnings of what its source may compute besides.
+    flips_time: str | None = None  # The setting by which its source gives the last step first.
 
     @property
     def hidden_size(self) -> int:
@@ -48,14 +50,30 @@ class Cell:
 
     def reversed(self, *, flips_time: str | None = None) -> "Cell":
         """The cell run backward. `flips_time` names a setting that leaves the outputs flipped."""
-        cell = self.with_options(reverse=True)
-        if flips_time is None:
-            return cell
-        warning = (
-            f"{self.name!r} has {flips_time}, so its outputs come last step first. The spec has "
-            "reverse=True, which keeps them in input order: flip the time axis to get the same."
+        return dataclasses.replace(self.with_options(reverse=True), flips_time=flips_time)
+
+    def doubted(self, doubts: Iterable[str]) -> "Cell":
+        return dataclasses.replace(self, doubts=(*self.doubts, *doubts))
+
+    def warnings(self) -> tuple[str, ...]:
+        if self.flips_time is None:
+            return self.doubts
+        return (
+            *self.doubts,
+            f"{self.name!r} has {self.flips_time}, so its outputs come last step first. The spec "
+            "has reverse=True, which keeps them in input order: flip their time axis to match.",
         )
-        return dataclasses.replace(cell, warning=warning, flips_time=True)
+
+
+def is_stock(spec: object) -> bool:
+    """Whether `spec` is one of the three, and not another of ours that derives from one."""
+    ours = (base for base in type(spec).__mro__ if is_from(base, "jax_rnn"))
+    return next(ours, None) in SPEC_TYPES.values()
+
+
+def option_names(cell: Cell) -> list[str]:
+    """The fields of the spec that the cell converts to."""
+    return [field.name for field in dataclasses.fields(SPEC_TYPES[cell.gates])]
 
 
 def count_gates(name: str, w_hh: Any) -> int:
@@ -93,7 +111,7 @@ def _with_plain_functions(options: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, jax.Array | np.ndarray) and value.ndim:
             raise ValueError(f"`{key}` must be a single value, but has shape {value.shape}.")
     return {
-        key: _activations.as_option(key, value) if key in _FUNCTIONS else value
+        key: _activations.as_option(key, value) if key in FUNCTIONS else value
         for key, value in options.items()
     }
 
@@ -101,7 +119,7 @@ def _with_plain_functions(options: Mapping[str, Any]) -> dict[str, Any]:
 def both_directions(forward: Cell, backward: Cell) -> list[Cell]:
     """Two cells as one bidirectional layer."""
     paired = [cell.with_options(bidirectional=True, reverse=False) for cell in (forward, backward)]
-    return [dataclasses.replace(cell, warning=None, flips_time=False) for cell in paired]
+    return [dataclasses.replace(cell, flips_time=None) for cell in paired]
 
 
 def mismatch(cells: Sequence[Cell]) -> str | None:
@@ -135,7 +153,7 @@ def _traits(cell: Cell) -> dict[str, Any]:
 def describe(cells: Sequence[Cell]) -> str:
     """A few words on a stack, for a list to choose from."""
     first = cells[0]
-    paired = first.options.get("bidirectional")
+    paired = first.options.get("bidirectional") is True
     layers = len(cells) // (2 if paired else 1)
     kind = SPEC_TYPES[first.gates].__name__.removesuffix("Spec")
     return (
@@ -144,10 +162,9 @@ def describe(cells: Sequence[Cell]) -> str:
     )
 
 
-def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[Spec, Params]:
+def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[StockSpec, Params]:
     """The spec and parameters of a stack, given what the caller adds to its source's record."""
-    spec_type = SPEC_TYPES[cells[0].gates]
-    known = [field.name for field in dataclasses.fields(spec_type)]
+    spec_type, known = SPEC_TYPES[cells[0].gates], option_names(cells[0])
     if unknown := [key for key in spec_options if key not in known]:
         raise TypeError(
             f"{cells[0].name!r} converts to {spec_type.__name__}, which has no option "
@@ -164,9 +181,8 @@ def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[Spec,
             "and run them one after another."
         )
     spec = spec_type(**_merge(cells[0].name, _sizes(cells), cells[0].options))
-    for cell in cells:
-        if cell.warning is not None:
-            warnings.warn(cell.warning, stacklevel=4)
+    for text in dict.fromkeys(text for cell in cells for text in cell.warnings()):
+        warnings.warn(text, stacklevel=4)
     return spec, tuple(map(_finish, cells, cell_shapes(spec)))
 
 
@@ -193,7 +209,7 @@ def _merge(name: str, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> 
                     f"The source does not say what `{key}` is for {name!r}, and it changes the "
                     f"result. {value.advice}"
                 )
-        elif key not in (*_FUNCTIONS, "dropout") and given.get(key, value) != value:
+        elif key not in (*FUNCTIONS, "dropout") and given.get(key, value) != value:
             raise ValueError(
                 f"`{key}={given[key]!r}` was given, but {name!r} has {key}={value!r}. Leave it out."
             )

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import Spec
 from jax_rnn.convert import _files
 from jax_rnn.convert._arrays import (
     Scope,
@@ -17,9 +16,12 @@ from jax_rnn.convert._arrays import (
     join_name,
     scope_at,
     split_kernel,
+    under,
 )
-from jax_rnn.convert._choose import Found, Prefix, convert, joined, pair, refused
-from jax_rnn.convert._stack import NONLINEARITY, Cell, Unrecorded, make_cell
+from jax_rnn.convert._choose import Contents, Found, convert, doubted, joined, pair, refused
+from jax_rnn.convert._doubts import unused_arrays
+from jax_rnn.convert._stack import NONLINEARITY, Cell, StockSpec, Unrecorded, make_cell
+from jax_rnn.convert._types import FilePath, NamedArrays, Prefix, SpecOption
 
 _PEEPHOLES = ("w_i_diag", "w_f_diag", "w_o_diag")
 _PLAIN = ("kernel", "bias", "projection/kernel", *_PEEPHOLES)
@@ -32,7 +34,9 @@ _CUDNN_GRU = (
     "candidate/hidden_projection/kernel",
     "candidate/hidden_projection/bias",
 )
-_VARIABLE = re.compile(rf"(?:(.*?)/)??({'|'.join((*_PLAIN, *_GRU, *_BLOCK_GRU, *_CUDNN_GRU))})")
+_KNOWN = "|".join((*_PLAIN, *_GRU, *_BLOCK_GRU, *_CUDNN_GRU))
+_VARIABLE = re.compile(rf"(?:(.*?)/)??({_KNOWN})")
+_KNOWN_OR_SLOT = re.compile(rf"({_KNOWN})(/|$)")
 _LSTM_SCOPE = re.compile(r"(^|/)(\w*lstm\w*(cell|wrapper)|lstm)(_\d+)?$", re.IGNORECASE)
 _ELMAN_SCOPE = re.compile(r"basic_rnn_cell(_\d+)?$")
 # Where the time loops put a cell, under a name of the user's or none.
@@ -47,7 +51,9 @@ _FORGET_BIAS = Unrecorded(
 )
 
 
-def from_tf1(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_tf1(
+    source: NamedArrays | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+) -> tuple[StockSpec, Params]:
     """Converts TensorFlow 1's basic, block, fused and cuDNN-saved cells.
 
     `MultiRNNCell` and the bidirectional functions show in the variables' names, and give one
@@ -67,16 +73,42 @@ def from_tf1(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tupl
     Raises:
         ValueError: If the source holds no RNN or several, is incomplete or damaged, or cannot be
             converted exactly.
+
+    Warns:
+        UserWarning: If a cell's scope has further variables.
+
+    Examples:
+        >>> import numpy as np, jax_rnn
+        >>> from jax_rnn import convert
+        >>> variables = {
+        ...     "rnn/lstm_cell/kernel": np.ones((3 + 4, 16), np.float32),
+        ...     "rnn/lstm_cell/bias": np.zeros(16, np.float32),
+        ... }
+        >>> spec, params = convert.from_tf1(variables, forget_bias=1.0)
+        >>> spec == jax_rnn.LSTMSpec(3, 4, forget_bias=1.0)
+        True
     """
+    return convert(contents(source, spec_options), prefix, spec_options)
+
+
+def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
+    """The RNNs in whatever `from_tf1` takes."""
     needed = "a TensorFlow checkpoint, or a mapping from variable names to arrays"
     tree = _files.as_tree(source, {"tensorflow": _files.read_tensorflow}, needed)
     variables = {_plain_name(name): value for name, value in flatten(tree, "/").items()}
     cells = list(_find_cells(variables, elman="nonlinearity" in spec_options))
+    for cell in cells:
+        doubted(cell, functools.partial(_doubts, cell.name, variables))
     sought = (
         "variables such as 'rnn/lstm_cell/kernel' or 'rnn/gru_cell/gates/kernel' (from_keras reads "
         "those of Keras layers; cuDNN's 'opaque_kernel' has to be saved by tf.train.Saver first)"
     )
-    return convert(_arrange(cells), prefix, spec_options, sought=sought)
+    return Contents(_arrange(cells), sought)
+
+
+def _doubts(name: str, variables: Mapping[str, Any]) -> Iterator[str]:
+    inside = under(name, variables) if name else {}
+    return unused_arrays(name, {k: v for k, v in inside.items() if not _KNOWN_OR_SLOT.match(k)})
 
 
 def _plain_name(name: str) -> str:

@@ -1,8 +1,6 @@
 """PyTorch's recurrent modules and cells, from their state dicts."""
 
-import argparse
 import functools
-import pickle
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,13 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from jax_rnn._optional import require
 from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import Spec
-from jax_rnn.convert import _files
+from jax_rnn.convert import _files, _torch_files
 from jax_rnn.convert._arrays import Scope, flatten
-from jax_rnn.convert._choose import Found, Prefix, convert, refused
-from jax_rnn.convert._stack import NONLINEARITY, Cell, both_directions, count_gates, make_cell
+from jax_rnn.convert._choose import Contents, Found, convert, doubted, refused
+from jax_rnn.convert._doubts import stored_states, unused_arrays
+from jax_rnn.convert._stack import (
+    NONLINEARITY,
+    Cell,
+    StockSpec,
+    both_directions,
+    count_gates,
+    make_cell,
+)
+from jax_rnn.convert._torch_modules import Settings, read_module
+from jax_rnn.convert._types import FilePath, NamedArrays, Prefix, SpecOption, TorchModule
 
 TORCH_NAMES = {
     "w_ih": "weight_ih",
@@ -25,7 +31,6 @@ TORCH_NAMES = {
     "b_hh": "bias_hh",
     "w_hr": "weight_hr",
 }
-_CLASSES = ("LSTM", "GRU", "RNN", "RNNBase", "LSTMCell", "GRUCell", "RNNCell")
 _KEY = re.compile(
     r"(?P<scope>|.*?[._/])(?:parametrizations\.)?"
     r"(?P<stem>(?:weight|w|bias|b)_(?:ih|hh|hr))(?P<cell>_l\d+(?:_reverse)?)?"
@@ -36,15 +41,21 @@ _OTHER_EQUATIONS = r"(?:weight_|bias)\w*|(?:\w*norm|[lb]n)(?:_\w+|\d*)\.\w+"
 _QUANTIZED = re.compile(r"(.*?)\.?(_all_weight_values\.|_packed_weight_ih)")
 
 
-def from_torch(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tuple[Spec, Params]:
+def from_torch(
+    source: TorchModule | NamedArrays | FilePath,
+    *,
+    prefix: Prefix = None,
+    **spec_options: SpecOption,
+) -> tuple[StockSpec, Params]:
     """Converts `torch.nn.LSTM`, `GRU` and `RNN`, and their cells.
 
-    Weights keep their type. Weight norm and pruning are multiplied out.
+    Weights keep their type. Weight norm and pruning are multiplied out. A module is read as in
+    eval mode, and is not changed.
 
     Args:
         source: A module that is or holds the RNN; a state dict, under any prefix or nested in a
-            training checkpoint; or the path of one, as `.pt` (loaded with `weights_only`),
-            `.safetensors` or `.npz`.
+            training checkpoint; or the path of one, as `.pt` (none of whose code is run),
+            `.safetensors`, the JSON index of their shards, or `.npz`.
         prefix: Chooses among several RNNs, as in `"encoder.lstm"`. A list of names stacks them.
         **spec_options: What the source does not record. The state dict of an `nn.RNN` needs
             `nonlinearity`, and only a live module gives `dropout`.
@@ -55,72 +66,52 @@ def from_torch(source: Any, *, prefix: Prefix = None, **spec_options: Any) -> tu
     Raises:
         ValueError: If the source holds no RNN or several, is incomplete or damaged, or cannot be
             converted exactly.
+
+    Warns:
+        UserWarning: If the RNN has a `forward` or a hook of its own, further arrays, or what looks
+            like a learned initial state.
+
+    Examples:
+        >>> import numpy as np, jax_rnn
+        >>> from jax_rnn import convert
+        >>> state_dict = {
+        ...     "lstm.weight_ih_l0": np.ones((16, 3), np.float32),
+        ...     "lstm.weight_hh_l0": np.ones((16, 4), np.float32),
+        ... }
+        >>> spec, params = convert.from_torch(state_dict)
+        >>> spec == jax_rnn.LSTMSpec(3, 4, bias=False)
+        True
     """
-    settings: dict[str, dict[str, Any]] = {}
+    return convert(contents(source), prefix, spec_options)
+
+
+def contents(source: Any) -> Contents:
+    """The RNNs in whatever `from_torch` takes."""
+    settings: dict[str, Settings] = {}
     if hasattr(source, "named_modules"):
-        source, settings = _read_module(source)
+        source, settings = read_module(source)
     needed = "a torch.nn.Module, a state dict, or a .pt, .safetensors or .npz file"
-    state = flatten(_files.as_tree(source, {"torch": _load}, needed), ".")
+    state = flatten(_files.as_tree(source, {"torch": read_torch}, needed), ".")
     sought = "keys such as 'weight_hh_l0' or 'weight_hh'"
-    return convert(list(find_in_state(state, settings)), prefix, spec_options, sought=sought)
+    return Contents(list(find_in_state(state, settings)), sought)
 
 
-def _load(path: Path) -> Any:
-    torch = require("torch", "torch")
-    # Plain data that training checkpoints hold beside the weights, and that runs no code.
-    makers: list[Any] = [value.__reduce__()[0] for value in (np.empty(0), np.float64())]
-    harmless = [argparse.Namespace, np.ndarray, np.dtype, *makers]
-    harmless += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
-    harmless += [(maker, f"numpy.core.multiarray.{maker.__name__}") for maker in makers]  # NumPy 1.
-    allowed = torch.serialization.get_safe_globals()
-    with (
-        _files.reading(path),
-        torch.serialization.safe_globals([entry for entry in harmless if entry not in allowed]),
-        path.open("rb") as file,  # Given a path, torch.load goes by its ending.
-    ):
-        try:
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            culprit = re.search(r"GLOBAL (\w+(\.\w+)+)", str(error))
-            if culprit is None:
-                raise
+def read_torch(path: Path) -> Any:
+    """A checkpoint's tensors. It raises if the RNN can only be in one of the skipped objects."""
+    content, skipped = _torch_files.load(path)
+    if not skipped or any(find_in_state(flatten(content, "."), {})):
+        return content
+    culprit = next(
+        (name for name in skipped if name.startswith("torch.nn.modules.rnn")), skipped[0]
+    )
     raise ValueError(
-        f"{str(path)!r} holds a pickled {culprit[1]}, which `weights_only` refuses because loading "
-        "it can run code. If you trust the file, pass torch.load(path, weights_only=False); or "
-        "save model.state_dict()."
+        f"{str(path)!r} has no RNN's state dict, and holds a pickled {culprit}, which "
+        "`weights_only` refuses because loading it can run code. If you trust the file, pass "
+        "torch.load(path, weights_only=False); or save model.state_dict()."
     )
 
 
-def _read_module(root: Any) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """A module's state dict, and the options that only its attributes record."""
-    state = dict(root.state_dict())
-    settings: dict[str, dict[str, Any]] = {}
-    for name, module in root.named_modules(remove_duplicate=False):
-        scope = f"{name}." if name else ""
-        for weight in getattr(module, "parametrizations", ()):
-            stored = f"{scope}parametrizations.{weight}."
-            state = {key: value for key, value in state.items() if not key.startswith(stored)}
-            state[scope + weight] = getattr(module, weight)
-        classes = [base.__name__ for base in type(module).__mro__ if _is_torchs(base)]
-        classes.append(getattr(module, "original_name", ""))  # What TorchScript compiled.
-        settings[name] = {"custom": None if set(classes) & set(_CLASSES) else type(module).__name__}
-        if isinstance(dropout := getattr(module, "dropout", None), float) and dropout:
-            settings[name]["dropout"] = dropout
-        mode = getattr(module, "mode", None)
-        nonlinearity = mode.removeprefix("RNN_").lower() if isinstance(mode, str) else None
-        for candidate in (getattr(module, "nonlinearity", None), nonlinearity):
-            if candidate in ("tanh", "relu"):
-                settings[name]["nonlinearity"] = candidate
-    return state, settings
-
-
-def _is_torchs(module_type: type) -> bool:
-    return module_type.__module__.startswith("torch.nn.")
-
-
-def find_in_state(
-    state: Mapping[str, Any], settings: Mapping[str, Mapping[str, Any]]
-) -> Iterator[Found]:
+def find_in_state(state: Mapping[str, Any], settings: Mapping[str, Settings]) -> Iterator[Found]:
     """The RNNs among arrays that have PyTorch's names."""
     scopes: dict[str, dict[str, Any]] = {}
     quantized = {}
@@ -139,15 +130,26 @@ def find_in_state(
         for key, value in state.items():
             if (match := own.fullmatch(key)) and not _KEY.fullmatch(key):
                 arrays[match[1]] = value
-        read = functools.partial(_read_stack, name, Scope(scope, arrays), settings.get(name, {}))
-        yield Found(name, read)
+        live = settings.get(name)
+        read = functools.partial(_read_stack, name, Scope(scope, arrays), live or Settings())
+        yield doubted(Found(name, read), functools.partial(_doubts, scope, state, live))
     yield from quantized.values()
 
 
-def _read_stack(name: str, scope: Scope, settings: Mapping[str, Any]) -> list[Cell]:
-    if settings.get("custom"):
+def _doubts(scope: str, state: Mapping[str, Any], live: Settings | None) -> Iterator[str]:
+    name = scope[:-1]
+    yield from stored_states(name, state, ".")
+    if live is not None:
+        yield from live.doubts
+    elif not scope.endswith("_"):  # Only a subclass has more in its own part of a state dict.
+        inside = {k: v for k, v in state.items() if k.startswith(scope) and not _KEY.fullmatch(k)}
+        yield from unused_arrays(name, inside)
+
+
+def _read_stack(name: str, scope: Scope, settings: Settings) -> list[Cell]:
+    if settings.custom:
         raise ValueError(
-            f"{name!r} is a {settings['custom']}, not one of torch.nn's recurrent modules. If it "
+            f"{name!r} is a {settings.custom}, not one of torch.nn's recurrent modules. If it "
             "has the same equations, pass its state_dict()."
         )
     matches = [match for key in scope.arrays if (match := _KEY.fullmatch(key))]
@@ -170,9 +172,7 @@ def _read_stack(name: str, scope: Scope, settings: Mapping[str, Any]) -> list[Ce
     return cells
 
 
-def _read_cell(
-    name: str, scope: Scope, suffix: str, stems: set[str], settings: Mapping[str, Any]
-) -> Cell:
+def _read_cell(name: str, scope: Scope, suffix: str, stems: set[str], settings: Settings) -> Cell:
     params = CellParams(
         **{
             field: _weight(scope, stem + suffix, 1 if stem.startswith("bias") else 2)
@@ -184,9 +184,9 @@ def _read_cell(
     if params.w_hr is None and rows % 4 == 0 and rows > 4 * width:
         scope.get(f"weight_hr{suffix}", 2)  # Only a projection makes an LSTM's state so narrow.
     gates = count_gates(name, params.w_hh) if params.w_hr is None else 4
-    options = {"dropout": settings.get("dropout", 0.0)}
+    options = {"dropout": settings.options.get("dropout", 0.0)}
     if gates == 1:
-        options["nonlinearity"] = settings.get("nonlinearity", NONLINEARITY)
+        options["nonlinearity"] = settings.options.get("nonlinearity", NONLINEARITY)
     if gates == 3:
         options["reset_after"] = True
     return make_cell(name, gates, params, **options)

@@ -10,6 +10,7 @@ from rnn_cases import assert_close, draw
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec, convert, to_flat
 from jax_rnn.convert import from_haiku, from_keras, from_tf1, from_torch, to_torch
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LSTM = LSTMSpec(3, 4, 2, bidirectional=True)
 
 
@@ -250,4 +251,13 @@ def test_tf1_stacks_that_meet_only_at_the_top():
 )
 def test_tf1_variables_that_do_not_convert(variables, message):
     with pytest.raises(ValueError, match=message):
+        from_tf1(variables, forget_bias=1.0)
+
+
+def test_further_arrays_inside_a_cell_are_pointed_out():
+    gru = {"w_i": normal(3, 12), "w_h": normal(4, 12), "b": normal(12)}
+    with pytest.warns(UserWarning, match=r"also holds \['layer_norm/scale'\]"):
+        from_haiku({"gru": gru, "gru/layer_norm": {"scale": normal(4)}})
+    variables = tf1_cell("rnn/lstm_cell") | {"rnn/lstm_cell/norm/gamma": normal(4)}
+    with pytest.warns(UserWarning, match=r"also holds \['norm/gamma'\]"):
         from_tf1(variables, forget_bias=1.0)

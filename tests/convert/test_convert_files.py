@@ -1,5 +1,6 @@
 """Files that are misnamed, damaged or of the wrong kind, and extras that are missing."""
 
+import gzip
 import io
 import pickle
 import subprocess
@@ -60,7 +61,8 @@ def test_truncated_anywhere(serialize, path):
 
 
 def test_objects_in_an_archive_are_never_unpickled(path):
-    path.write_bytes(npz({**STATE, "config": np.array({"units": 4})}))
+    named = {f"rnn.{key}": value for key, value in STATE.items()}
+    path.write_bytes(npz({**named, "config": np.array({"units": 4})}))
     assert_same(convert.from_torch(path), (SPEC, PARAMS))
     with np.load(path) as opened:
         assert_same(convert.from_torch(opened), (SPEC, PARAMS))
@@ -78,6 +80,9 @@ def test_objects_in_an_archive_are_never_unpickled(path):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\x08\x08\x12\x07pytorch", "from_onnx reads"),
         (pickle.dumps(STATE), "a pickle, which can run code"),
+        (b'{"units": 4}', "a JSON file that holds no weights"),
+        (gzip.compress(b"weights"), "unpack it first"),
+        (archive("release/model.pt"), "a model inside; unpack it first"),
         (archive("notes.txt"), "holds no model"),
         (npz({"embedding": np.ones((2, 3))}), "holds no RNN"),
     ],
@@ -98,6 +103,13 @@ def test_sources_that_are_no_file_or_tree(importer, path):
     for source in (3, np.ones(3), None):
         with pytest.raises(TypeError, match="`source` must be"):
             importer(source)
+
+
+@pytest.mark.parametrize("index", [b"of a search tool", bytes.fromhex("0057fb808b247547db")])
+def test_an_index_beside_a_file_does_not_make_it_a_tensorflow_checkpoint(index, path):
+    path.write_bytes(npz(STATE))
+    path.with_name("model.pt.index").write_bytes(index)
+    assert_same(convert.from_torch(path), (SPEC, PARAMS))
 
 
 def test_another_frameworks_names_are_not_half_read():

@@ -7,13 +7,14 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from convert_checks import assert_same, case_for, first_h, randomized, run
+from convert_checks import assert_same, built, case_for, first_h, randomized, run, variables_of
 from flax import nnx, serialization, traverse_util
 from flax.training.train_state import TrainState
 from rnn_cases import assert_close
 
 from jax_rnn.convert import from_flax
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_convert_flax")
 X = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
 FUNCTIONS = {"gate_fn": jax.nn.hard_sigmoid, "activation_fn": jax.nn.relu}
 CELLS = [
@@ -22,17 +23,6 @@ CELLS = [
     ("GRUCell", {}),
     ("SimpleCell", {"activation_fn": jax.nn.relu}),
 ]
-
-
-def variables_of(module, *inputs):
-    return randomized(jax.eval_shape(module.init, jax.random.key(0), *inputs))
-
-
-def built(make):
-    """An NNX module with random parameters, without compiling its initializers."""
-    module = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
-    nnx.update(module, randomized(nnx.state(module, nnx.Param)))
-    return module
 
 
 def nnx_rnn(rngs, width=3, **options):

@@ -11,8 +11,9 @@ from flax import serialization
 from rnn_cases import assert_close
 
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn.convert import from_equinox, from_haiku
+from jax_rnn.convert import from_equinox, from_haiku, load_all
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KEY = jax.random.key(0)
 
 
@@ -94,6 +95,7 @@ def test_equinox_cells(kind, use_bias, tmp_path):
     (tmp_path / "with_header").write_bytes(b'{"width": 4}\n' + whole)
     for source in (classifier(cell), tmp_path / "model", tmp_path / "with_header"):
         assert_same(from_equinox(source), (spec, params))
+        assert_same(*load_all(source).values(), (spec, params))
     (tmp_path / "model.eqx").write_bytes(whole[:-3])
     with pytest.raises(ValueError, match=r"model\.eqx.*truncated"):
         from_equinox(tmp_path / "model.eqx")
@@ -114,3 +116,32 @@ def test_several_equinox_cells_in_bfloat16(tmp_path):
     converted = from_equinox(path, prefix=["leaf_2", "leaf_6"])
     assert_same(converted, from_equinox(model, prefix=["cells.0", "cells.1"]))
     np.testing.assert_array_equal(converted[1][1].w_hh, model.cells[1].weight_hh, strict=True)
+
+
+class Doubled(eqx.nn.GRUCell):
+    def __call__(self, x, h):
+        return super().__call__(2 * x, h)
+
+
+class Renamed(eqx.nn.GRUCell):
+    pass
+
+
+class Lookalike(eqx.Module):
+    weight_ih: jax.Array
+    weight_hh: jax.Array
+
+    def __call__(self, x, h):
+        return self.weight_ih @ x + self.weight_hh @ h
+
+
+def test_equinox_cells_that_may_have_other_equations_are_warned_of():
+    cell = eqx.nn.GRUCell(3, 4, key=KEY)
+    assert_same(from_equinox(Renamed(3, 4, key=KEY)), from_equinox(cell))
+    for source, message in [
+        (classifier(Doubled(3, 4, key=KEY)), "'cells/0' is a Doubled with a `__call__`"),
+        (Lookalike(cell.weight_ih, cell.weight_hh), "Lookalike with a `__call__`"),
+        (eqx.nn.WeightNorm(cell, "weight_hh"), "inside a WeightNorm"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            from_equinox(source)

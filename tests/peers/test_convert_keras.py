@@ -1,5 +1,6 @@
 """Keras 2 and 3, live and in each kind of file, against their own outputs."""
 
+import contextlib
 import json
 import zipfile
 
@@ -14,7 +15,9 @@ from rnn_cases import assert_close
 
 from jax_rnn.convert import from_keras, keras2_hard_sigmoid
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:test_convert_keras", "ignore:You are saving your model as an HDF5"
+)
 SEQUENCES = {"return_sequences": True}
 X = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
 
@@ -159,7 +162,9 @@ def test_a_masked_stack(k, tmp_path):
     y = k.layers.LSTM(2, **SEQUENCES, dropout=0.5)(embedding(x), mask=mask)
     model = trained(k.Model(x, k.layers.LSTM(2)(y, mask=mask)))
     for source in whole_sources(model, tmp_path):
-        carry, _ = run(*from_keras(source), embedding.get_weights()[0][tokens], mask=tokens > 0)
+        with pytest.warns(UserWarning, match="`mask`"):
+            converted = from_keras(source)
+        carry, _ = run(*converted, embedding.get_weights()[0][tokens], mask=tokens > 0)
         assert_close(carry[-1].h, model(tokens))
 
 
@@ -203,7 +208,8 @@ def test_layers_that_are_no_stack_are_listed(k, case, tmp_path):
         assert "prefix='a': GRU, 3 inputs" in str(error.value)
         assert "prefix='b'" in str(error.value)
         if not backward:
-            assert_same(from_keras(source, prefix="b"), from_keras(second))
+            with pytest.warns(match="`carry`") if case == "state" else contextlib.nullcontext():
+                assert_same(from_keras(source, prefix="b"), from_keras(second))
 
 
 def test_go_backwards_is_said_to_differ(k, tmp_path):

@@ -1,5 +1,7 @@
 """ONNX models in and out, against ONNX Runtime."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,11 @@ from jax_rnn.convert import from_onnx, from_torch, to_onnx
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 node = helper.make_node
+
+
+def in_silence(source):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        return from_onnx(source)
 
 
 def execute(model, feeds):
@@ -206,7 +213,7 @@ SQUEEZE = node("Squeeze", ["Y", "one"], ["X2"])
     ],
 )
 def test_chained_nodes_are_one_stack(model):
-    spec, params = from_onnx(model)
+    spec, params = in_silence(model)
     assert spec.num_layers == 2
     assert_close(params, [from_onnx(model, prefix=name)[1] for name in "ab"], tolerance=0)
 
@@ -295,7 +302,7 @@ def test_files(tmp_path):
     with pytest.raises(ValueError, match="truncated"):
         from_onnx(path)
     (tmp_path / "weights").unlink()
-    with pytest.raises(ValueError, match="weights"):
+    with pytest.raises(ValueError, match=r"cannot be read: its external data.*weights"):
         from_onnx(path)
 
 
@@ -328,7 +335,7 @@ def test_both_of_torchs_exporters(make, dynamo, dynamic, tmp_path):
     elif dynamic:
         sizes.update(input_names=["x"], dynamic_axes={"x": [0, 1]}, do_constant_folding=False)
     torch.onnx.export(model, (torch.ones(2, 5, 2),), path, dynamo=dynamo, verbose=False, **sizes)
-    assert_same(from_onnx(path), from_torch(model, dropout=0.0))
+    assert_same(in_silence(path), from_torch(model, dropout=0.0))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -346,14 +353,14 @@ def test_torchs_cells_which_are_exported_as_products(make, dynamo, tmp_path):
     model, path = Stepper().eval(), tmp_path / "model.onnx"
     model.cell.bias_hh.data.copy_(model.cell.bias_ih)  # The exporters store equal arrays once.
     torch.onnx.export(model, (torch.ones(2, 3), torch.ones(2, 4)), path, dynamo=dynamo)
-    assert_same(from_onnx(path), from_torch(model))
+    assert_same(in_silence(path), from_torch(model))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_torchs_plain_rnn_needs_the_older_exporter(tmp_path):
     model, path = Tagger(nn.RNN(3, 4, 2, nonlinearity="relu")).eval(), tmp_path / "model.onnx"
     torch.onnx.export(model, (torch.ones(2, 5, 2),), path, dynamo=False)
-    assert_same(from_onnx(path), from_torch(model))
+    assert_same(in_silence(path), from_torch(model))
     with pytest.raises(ValueError, match="dynamo=False"):
         from_onnx(torch.onnx.export(model, (torch.ones(2, 5, 2),), dynamo=True))
 
@@ -385,7 +392,7 @@ def test_exported_models_run(spec, lengths, carry):
         assert_close(
             execute(model, dict(zip(names, values, strict=True))), [expected.outputs, *finals]
         )
-    back = from_onnx(model)
+    back = in_silence(model)
     assert back[0].num_layers == spec.num_layers
     assert_close(
         reference.rnn(*back, case.inputs)[:2], reference.rnn(spec, params, case.inputs)[:2]

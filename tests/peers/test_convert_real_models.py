@@ -1,5 +1,6 @@
-"""Two trained models, read as files from their makers' packages, which are never imported."""
+"""Trained models, read as files from their makers' packages, which are never imported."""
 
+import ast
 import functools
 import importlib.metadata
 import string
@@ -10,11 +11,14 @@ import onnx
 import onnxruntime
 import pytest
 from convert_checks import assert_same, run, stacked_states
+from PIL import Image, ImageDraw, ImageFont
 from rnn_cases import assert_close, draw
 
 import jax_rnn
 from jax_rnn import decoding
-from jax_rnn.convert import from_onnx, from_torch
+from jax_rnn.convert import from_onnx, from_torch, load_all
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def packaged(distribution, name):
@@ -125,6 +129,7 @@ def decode(search, **options):
 def test_g2p_lists_its_encoder_and_decoder():
     with pytest.raises(ValueError, match=r"prefix='enc': GRU(?s:.*)prefix='dec': GRU"):
         from_torch(g2p_path())
+    assert list(load_all(g2p_path())) == ["enc", "dec"]
 
 
 def test_g2p_greedy_decoding_matches_a_numpy_loop():
@@ -142,3 +147,35 @@ def test_g2p_beam_search_scores_its_hypotheses_as_the_numpy_loop_does():
         assert len(set(map(tuple, hypotheses))) == 3
         assert_close(log_probs, np.array([numpy_decode(word, row)[1] for row in hypotheses]))
         assert log_probs[0] == max(log_probs) >= numpy_decode(word)[1] - 1e-4
+
+
+def rendered(word):
+    image = Image.new("L", (32 * len(word) + 32, 64), 255)
+    ImageDraw.Draw(image).text((12, 4), word, font=ImageFont.load_default(44), fill=0)
+    return np.float32(image)[None, None] / 255
+
+
+def test_ddddocr_reads_a_rendered_word_through_its_quantized_lstm():
+    path = packaged("ddddocr", "ddddocr/common_old.onnx")
+    with pytest.warns(UserWarning, match="quantized"):
+        spec, params = from_onnx(path)
+    assert spec == jax_rnn.LSTMSpec(512, 512, bidirectional=True)
+
+    # The model's own convolutions make the features.
+    model = onnx.load(path)
+    (lstm,) = (node for node in model.graph.node if node.op_type == "DynamicQuantizeLSTM")
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info(lstm.input[0]))
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # The file declares a wrong shape for its output.
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    (features,) = session.run([lstm.input[0]], {"input1": rendered("letters")})
+
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    kernel = (np.float32(arrays["135_quantized"]) - arrays["135_zero_point"]) * arrays["135_scale"]
+    logits = run(spec, params, features.swapaxes(0, 1))[1] @ kernel + arrays["136"]
+    source = packaged("ddddocr", "ddddocr/charsets.py").read_text(encoding="utf-8")
+    alphabet = ast.literal_eval(ast.parse(source).body[0].value)
+
+    greedy, beams = decoding.ctc_greedy(logits), decoding.ctc_beam_search(logits, beam_size=4)
+    for tokens in (greedy.tokens[0], beams.tokens[0, 0]):
+        assert "".join(alphabet[token] for token in tokens.tolist()).lower() == "letters"

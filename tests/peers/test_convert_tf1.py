@@ -15,6 +15,9 @@ from jax_rnn import GRUSpec, LSTMSpec
 from jax_rnn.convert import from_tf1, from_torch
 
 v1 = tf.compat.v1
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:test_convert_tf1", "ignore:.*is deprecated"
+)
 CHECKPOINTS = Path(__file__).parents[1] / "golden" / "data" / "checkpoints"
 NAMES = [
     *("basic_lstm_multi", "cudnn_gru_uni", "cudnn_lstm_bi", "cudnn_lstm_uni"),

@@ -17,6 +17,8 @@ from torch.nn.utils import parametrizations, prune
 import jax_rnn
 from jax_rnn.convert import from_torch, to_torch
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_convert_torch")
+
 
 @pytest.fixture(autouse=True)
 def seeded():

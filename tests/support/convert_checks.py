@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from flax import nnx
 from rnn_cases import assert_close, draw
 
 import jax_rnn
@@ -25,6 +26,17 @@ def randomized(tree, seed=0):
         return rng.normal(0, 0.5, leaf.shape).astype(leaf.dtype)
 
     return jax.tree.map(redraw, tree)
+
+
+def variables_of(module, *inputs):
+    return randomized(jax.eval_shape(module.init, jax.random.key(0), *inputs))
+
+
+def built(make):
+    """An NNX module with random parameters, without compiling its initializers."""
+    module = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+    nnx.update(module, randomized(nnx.state(module, nnx.Param)))
+    return module
 
 
 def assert_same(converted, expected):

@@ -116,6 +116,8 @@ def converter_calls():
     dense = {f"i{gate}": {"kernel": ones(3, 5)} for gate in "ifgo"}
     dense |= {f"h{gate}": {"kernel": ones(5, 5), "bias": ones(5)} for gate in "ifgo"}
     yield call(convert.to_torch, GRU.spec, GRU.params)
+    yield call(convert.to_flax, GRU.spec, GRU.params)
+    yield call(convert.load_all, {"weight_ih_l0": w_ih.T, "weight_hh_l0": w_hh.T}, dropout=0.0)
     yield call(convert.keras2_hard_sigmoid, X)
     yield call(convert.from_torch, {"weight_ih_l0": w_ih.T, "weight_hh_l0": w_hh.T}, dropout=0.0)
     yield call(convert.from_equinox, {"weight_ih": w_ih.T, "weight_hh": w_hh.T, "bias": bias})

@@ -1,0 +1,91 @@
+"""Every RNN in a source, of whichever framework."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jax_rnn._params import Params
+from jax_rnn._types import PyTree
+from jax_rnn.convert import _equinox, _files, _flax, _haiku, _keras, _onnx, _tf1, _torch
+from jax_rnn.convert._arrays import flatten
+from jax_rnn.convert._choose import Contents, convert_all
+from jax_rnn.convert._doubts import inherits
+from jax_rnn.convert._flax_modules import is_module
+from jax_rnn.convert._stack import StockSpec
+from jax_rnn.convert._types import FilePath, SpecOption
+
+_NEEDED = "a model, its weights, or a file that one of the `from_*` functions reads"
+_READERS = {"torch": _torch.read_torch, "tensorflow": _files.read_tensorflow, **_files.TREE_READERS}
+
+
+def load_all(
+    source: FilePath | PyTree, **spec_options: SpecOption
+) -> dict[str, tuple[StockSpec, Params]]:
+    """Converts every RNN in a model or a file, which is read once.
+
+    The framework is told from the object, the file's content or the weights' names.
+
+    Args:
+        source: Anything that one of the `from_*` functions takes.
+        **spec_options: What the source does not record, as for that function. Each option goes to
+            the RNNs whose spec has it.
+
+    Returns:
+        `(spec, params)` by name, which is what `prefix` calls the RNN. Layers that the source
+        records as one stack give one entry, named by their names joined with `"+"`.
+
+    Raises:
+        ValueError: If the source holds no RNN that converts, is damaged, or needs an option.
+
+    Warns:
+        UserWarning: For each RNN that is left out because it cannot be converted, and as the
+            `from_*` functions do.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jax_rnn import convert
+        >>> def cell(rows):
+        ...     return {"weight_ih": np.ones((rows, 3), "f"), "weight_hh": np.ones((rows, 4), "f")}
+        >>> found = convert.load_all({"encoder": cell(16), "decoder": cell(12)})
+        >>> {name: type(spec).__name__ for name, (spec, params) in found.items()}
+        {'encoder': 'LSTMSpec', 'decoder': 'GRUSpec'}
+    """
+    return convert_all(_contents(source, spec_options), spec_options)
+
+
+def _contents(source: Any, options: Mapping[str, SpecOption]) -> Contents:
+    source = _equinox.with_suffix(source)
+    kind = _files.kind_of(source) if _files.is_path(source) else None
+    if kind == "onnx" or isinstance(source, bytes) or _onnx.is_model(source):
+        return _onnx.contents(source)
+    if kind in ("keras", "hdf5") or hasattr(source, "get_weights"):
+        return _keras.contents(source)
+    if kind == "npy" or inherits(source, "Module", "equinox"):
+        return _equinox.contents(source)
+    if hasattr(source, "named_modules"):
+        return _torch.contents(source)
+    if is_module(source):
+        return _flax.contents(source, options)
+    return _contents_by_names(_files.as_tree(source, _READERS, _NEEDED), options)
+
+
+def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents:
+    """Asks each framework in turn, from the most to the least distinctive names."""
+    if (flax := _flax.contents(tree, options)).found:
+        return flax
+    nodes: dict[str, Any] = {}
+    names = {name.replace(".", "/") for name in flatten(tree, "/", nodes=nodes)}
+    # Equinox's cells have PyTorch's names for the matrices, and others for the biases.
+    if any(inherits(node, "Module", "equinox") for node in nodes.values()) or any(
+        name.endswith("weight_hh") and f"{name.removesuffix('weight_hh')}bias" in names
+        for name in names
+    ):
+        return _equinox.contents(tree)
+    if (torch := _torch.contents(tree)).found:
+        return torch
+    if any(re.search(r"(^|/)recurrent_kernel\b", name) for name in names) or (
+        isinstance(tree, list) and names in ({"0", "1"}, {"0", "1", "2"})
+    ):
+        return _keras.contents(tree)
+    found = _haiku.contents(tree).found or _tf1.contents(tree, options).found
+    return Contents(found, "weights with the names that any of the `from_*` functions knows")
