@@ -21,8 +21,18 @@ from jax_rnn.convert._choose import (
     refused,
 )
 from jax_rnn.convert._doubts import other_start
-from jax_rnn.convert._keras_calls import drops_mask, makes_mask, passes, tensors
 from jax_rnn.convert._keras_cells import GATES, SIDES, find_in_weights, read_cell
+from jax_rnn.convert._keras_config import (
+    cell_entries,
+    class_name,
+    doubts_within,
+    drops_mask,
+    layer_name,
+    makes_mask,
+    passes,
+    tensors,
+    wraps_cell,
+)
 from jax_rnn.convert._keras_files import Entry, Saved
 from jax_rnn.convert._stack import Cell, StockSpec
 from jax_rnn.convert._types import FilePath, KerasLayer, NamedArrays, Prefix, SpecOption
@@ -119,10 +129,10 @@ class _Walk:
 
     def visit(self, entry: Entry, place: _Place, reads: _Flow, *, own_state: bool = False) -> _Flow:
         """Returns what the layer gives out. `own_state` says that the model computes its start."""
-        kind, config = _class_name(entry), entry["config"]
+        kind, config = class_name(entry), entry["config"]
         if kind in _IDLE_IN_INFERENCE and not passes(entry.get("inbound_nodes"), "training"):
             return reads
-        if kind == "Bidirectional" or kind in GATES or _wraps_cell(kind, config):
+        if kind == "Bidirectional" or kind in GATES or wraps_cell(kind, config):
             return self._add(entry, place, reads, own_state)
         if kind == "TimeDistributed" and "layer" in config:
             inner = place._replace(by_class=join_name(place.by_class, "layer"))
@@ -139,12 +149,12 @@ class _Walk:
         return _Flow(None, makes_mask(entry) or (reads.masked and not drops_mask(entry)))
 
     def _visit_graph(self, layers: list[tuple[Entry, _Place]], outputs: Any, reads: _Flow) -> _Flow:
-        inputs = {_name(layer) for layer, _ in layers if layer["class_name"] == "InputLayer"}
+        inputs = {layer_name(layer) for layer, _ in layers if layer["class_name"] == "InputLayer"}
         gives = dict.fromkeys(inputs, reads if len(inputs) == 1 else _Flow(None, reads.masked))
         # A subclass does not record its calls, so any of its layers may read any one's mask.
         any_mask = reads.masked or any(makes_mask(layer) for layer, _ in layers)
         for layer, place in layers:
-            if _name(layer) in inputs:
+            if layer_name(layer) in inputs:
                 continue
             calls = layer.get("inbound_nodes", [])
             sources = [list(tensors(call)) for call in calls]
@@ -165,16 +175,16 @@ class _Walk:
             flow = self.visit(
                 layer, place, _Flow(below, masked, len(calls) == 1), own_state=own_state
             )
-            gives[_name(layer)] = flow if len(calls) == 1 else _Flow(None, flow.masked)
+            gives[layer_name(layer)] = flow if len(calls) == 1 else _Flow(None, flow.masked)
             any_mask = any_mask or flow.masked
         for name, output in tensors(outputs):
             return gives.get(name, _Flow()) if output == 0 else _Flow()
         return _Flow(None, any_mask)
 
     def _add(self, entry: Entry, place: _Place, reads: _Flow, own_state: bool) -> _Flow:
-        config, name = entry["config"], place.name or _name(entry)
+        config, name = entry["config"], place.name or layer_name(entry)
         weights, first = self._claim(place), len(self.found)
-        if _class_name(entry) == "Bidirectional":
+        if class_name(entry) == "Bidirectional":
             found = self._bidirectional(name, config, weights)
             config = config["layer"]["config"]
         else:
@@ -184,7 +194,7 @@ class _Walk:
             found.follows = reads.rnn
         found.input_is_recorded = reads.recorded
         self.found.append(found)
-        doubts = list(_doubts_within(entry))
+        doubts = list(doubts_within(entry))
         if reads.masked:
             doubts.append(
                 f"{name!r} skips the steps that the model masks, as with `mask_zero` or a Masking "
@@ -213,8 +223,8 @@ class _Walk:
         return {path: self.unclaimed.pop(path) for path in paths}
 
     def _layer(self, name: str, entry: Entry, weights: Sequence[Any]) -> Found:
-        cells = list(_cell_entries(entry))
-        if odd := [_class_name(cell) for cell in cells if _class_name(cell) not in GATES]:
+        cells = list(cell_entries(entry))
+        if odd := [class_name(cell) for cell in cells if class_name(cell) not in GATES]:
             return refused(name, f"is a {odd[0]}, and only LSTM, GRU and SimpleRNN convert.")
         weights = [cell["weights"] for cell in cells if cell.get("weights")] or weights
         if len(weights) != len(cells):
@@ -247,7 +257,7 @@ class _Walk:
         cells = list(weights.values())
         if self.saved.by_class:  # "backward_layer" sorts first.
             cells = [weights[p] for side in SIDES for p in weights if f"{side}_layer/" in f"{p}/"]
-        count = len(list(_cell_entries(forward)))
+        count = len(list(cell_entries(forward)))
         halves = [
             self._layer(f"{name}/forward", forward, cells[:count]),
             self._layer(f"{name}/backward", config.get("backward_layer", mirrored), cells[count:]),
@@ -268,36 +278,8 @@ class _Walk:
         )
 
 
-def _class_name(entry: Entry) -> str:
-    """The class, marked if it only shares its name with one of Keras's."""
-    module = entry.get("module", "keras") or ""
-    own = module.partition(".")[0] in _keras_live.PACKAGES
-    return entry["class_name"] if own else f"custom {entry['class_name']}"
-
-
-def _name(entry: Entry) -> str:
-    return entry.get("name") or entry["config"].get("name", "")
-
-
-def _wraps_cell(kind: str, config: Any) -> bool:
-    if kind in ("RNN", "StackedRNNCells"):
-        return True
-    return "go_backwards" in config and ("units" in config or "cell" in config)
-
-
-def _cell_entries(entry: Entry) -> Iterator[Entry]:
-    kind, config = _class_name(entry), entry["config"]
-    if kind == "StackedRNNCells":
-        for cell in config["cells"]:
-            yield from _cell_entries(cell)
-    elif "cell" in config and (kind == "RNN" or kind in GATES):
-        yield from _cell_entries(config["cell"])
-    else:
-        yield entry
-
-
-def _snake_case(class_name: str) -> str:
-    return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def _children(config: Any, place: _Place) -> Iterator[tuple[Entry, _Place]]:
@@ -306,13 +288,4 @@ def _children(config: Any, place: _Place) -> Iterator[tuple[Entry, _Place]]:
         stem = _snake_case(layer["class_name"])
         attribute = f"layers/{stem}_{counts[stem]}" if counts[stem] else f"layers/{stem}"
         counts[stem] += 1
-        yield layer, place.child(_name(layer), attribute)
-
-
-def _doubts_within(entry: Entry) -> Iterator[str]:
-    """What was noted of a live layer, and of the layers and cells that it wraps."""
-    config = entry["config"]
-    yield from entry.get("doubts", ())
-    wrapped = [config[key] for key in ("layer", "backward_layer", "cell") if config.get(key)]
-    for inner in (*wrapped, *config.get("cells", ())):
-        yield from _doubts_within(inner)
+        yield layer, place.child(layer_name(layer), attribute)

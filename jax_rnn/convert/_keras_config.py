@@ -1,12 +1,51 @@
-"""How a functional Keras model records a layer's calls, in the forms of Keras 2 and 3."""
+"""What a layer's configuration says of it and of its calls, in the forms of Keras 2 and 3."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jax_rnn.convert._keras_cells import GATES
 from jax_rnn.convert._keras_files import Entry
+from jax_rnn.convert._keras_live import PACKAGES
 
 _DROPS_MASK = re.compile(r"Flatten|Reshape|RepeatVector|\w*(Conv|Pooling)\dD\w*")
+
+
+def class_name(entry: Entry) -> str:
+    """The class, marked if it only shares its name with one of Keras's."""
+    module = entry.get("module", "keras") or ""
+    own = module.partition(".")[0] in PACKAGES
+    return entry["class_name"] if own else f"custom {entry['class_name']}"
+
+
+def layer_name(entry: Entry) -> str:
+    return entry.get("name") or entry["config"].get("name", "")
+
+
+def wraps_cell(kind: str, config: Any) -> bool:
+    if kind in ("RNN", "StackedRNNCells"):
+        return True
+    return "go_backwards" in config and ("units" in config or "cell" in config)
+
+
+def cell_entries(entry: Entry) -> Iterator[Entry]:
+    kind, config = class_name(entry), entry["config"]
+    if kind == "StackedRNNCells":
+        for cell in config["cells"]:
+            yield from cell_entries(cell)
+    elif "cell" in config and (kind == "RNN" or kind in GATES):
+        yield from cell_entries(config["cell"])
+    else:
+        yield entry
+
+
+def doubts_within(entry: Entry) -> Iterator[str]:
+    """What was noted of a live layer, and of the layers and cells that it wraps."""
+    config = entry["config"]
+    yield from entry.get("doubts", ())
+    wrapped = [config[key] for key in ("layer", "backward_layer", "cell") if config.get(key)]
+    for inner in (*wrapped, *config.get("cells", ())):
+        yield from doubts_within(inner)
 
 
 def tensors(node: Any) -> Iterator[tuple[str, int]]:
