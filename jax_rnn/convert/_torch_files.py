@@ -18,7 +18,7 @@ from jax_rnn._optional import require
 from jax_rnn.convert import _files
 from jax_rnn.convert._arrays import Deferred
 
-_PLAIN_DATA = ("builtins", "__builtin__", "collections", "copyreg", "copy_reg", "_codecs", "numpy")
+_PLAIN_DATA = ("builtins", "__builtin__", "collections", "copyreg", "copy_reg", "_codecs")
 _STORAGE_TYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -85,6 +85,27 @@ class _Skipped(dict):
     append = extend = add = __setstate__
 
 
+class _Unread(Deferred):
+    """Stands for an object of NumPy's or PyTorch's, which is an error only if it is a weight."""
+
+    def __new__(cls, *args: Any) -> "_Unread":
+        unread = super().__new__(cls)
+        Deferred.__init__(unread, unread._refuse)
+        return unread
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def _refuse(self) -> None:
+        raise ValueError(
+            "A weight is not a tensor, and only tensors are read from a file that `weights_only` "
+            "refuses. Save the state dict alone, with the default pickle protocol."
+        )
+
+
 class _Storage(NamedTuple):
     key: str
     dtype: np.dtype
@@ -130,7 +151,9 @@ class _TensorReader:
     def _stand_in(self, module: str, name: str) -> Callable[..., Any]:
         if module in ("torch._utils", "torch._tensor") and name.startswith("_rebuild"):
             return lambda *args: self._rebuild(name, args)
-        if module.partition(".")[0] not in _PLAIN_DATA and module != "torch":
+        if module == "torch" or module.partition(".")[0] == "numpy":
+            return type("Unread", (_Unread,), {"pickled_name": name})
+        if module not in _PLAIN_DATA:
             self.skipped.append(f"{module}.{name}")
         return type("Skipped", (_Skipped,), {"pickled_name": name})
 

@@ -4,7 +4,9 @@ import collections
 import json
 import os
 import pathlib
+import warnings
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -36,6 +38,7 @@ def test_other_objects_are_skipped_and_never_made(protocol, zipped, tmp_path):
         "state_dict": model.state_dict(),
         "hyper_parameters": AttributeDict(root=pathlib.Path("data"), head=nn.Linear(8, 2)),
         "callbacks": {AttributeDict: collections.defaultdict(list, best=[torch.ones(())])},
+        "scores": {np.int64(1): np.float32(0.5), torch.float32: np.arange(3)},
         "others": [MakesFolder(tmp_path / "made"), {1, 2}, b"text", collections.deque([1])],
     }
     path = tmp_path / "last.ckpt"
@@ -62,9 +65,13 @@ def test_views_parameters_and_types_under_protocol_4(dtype, tmp_path):
 
 
 def test_the_true_cause_is_named_under_protocol_4(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(3, 4)))
     for content, message in [
         (nn.Sequential(nn.GRU(3, 4)), r"pickled torch\.nn\.modules\.rnn\.GRU"),
         (nn.Linear(3, 4).state_dict(), "holds no RNN"),
+        ({"weight_ih": np.ones((4, 3)), "weight_hh": np.ones((4, 4))}, "not a tensor"),
+        (quantized.state_dict(), "'0' is quantized"),
     ]:
         torch.save(content, tmp_path / "model.pt", pickle_protocol=4)
         with pytest.raises(ValueError, match=message):
