@@ -22,26 +22,30 @@ def compare_algorithms(dtype: str, hidden: int, batch: int, training: bool, step
     """Prints one row. An algorithm that cuDNN declines or fails on has no time."""
     spec, function = jax_rnn.LSTMSpec(hidden, hidden), gpu_raw.train if training else gpu_raw.infer
     buffers = jax.device_put(gpu_raw.draw(spec, dtype, batch, steps))
-    runs, runtime = {}, gpu_raw.runtime()
+    runs, runtime, reasons = {}, gpu_raw.runtime(), []
     for algorithm in Algorithm:
         run = timing.jitted(functools.partial(function, Job(spec, algorithm, True)), buffers)
         before = runtime.fallbacks()
         try:
             run()
-        except jax.errors.JaxRuntimeError:
+        except jax.errors.JaxRuntimeError as error:
             if algorithm == Algorithm.STANDARD:
                 raise
+            reasons.append(f"{algorithm.name}: {error}")
             continue
         if algorithm == Algorithm.STANDARD or runtime.fallbacks() == before:
             runs[algorithm] = run
+        else:
+            reasons.append(f"{algorithm.name}: {runtime.last_fallback()}")
     times = timing.race(runs, rounds=3) if len(runs) > 1 else {}
     candidates = algorithms.candidates(spec, buffers.x.dtype, False, runtime.gpus)
     winners = (a for a in candidates if a in runs and algorithms.wins(a, spec, batch, training))
     chosen = next(winners, Algorithm.STANDARD)
     loss = f"{times[chosen] / min(times.values()):.2f}x" if times else "no other runs"
     figures = (times.get(algorithm, "-") for algorithm in Algorithm)
+    why = " ".join("; ".join(reasons).split())
     kind = "gradient" if training else "inference"
-    timing.print_row([dtype, hidden, batch, kind, *figures, chosen.name, loss])
+    timing.print_row([dtype, hidden, batch, kind, *figures, chosen.name, loss, why])
 
 
 def compare_with_scan(case: Case) -> None:
@@ -69,7 +73,8 @@ def main() -> None:
     steps = 2 if tiny else 100
     names = (algorithm.name for algorithm in Algorithm)
     title = f"One LSTM layer over {steps} steps, in milliseconds:"
-    timing.print_header(title, "Type", "Units", "Batch", "Pass", *names, "Chosen", "Chosen / best")
+    columns = ("Type", "Units", "Batch", "Pass", *names, "Chosen", "Chosen / best", "Declined")
+    timing.print_header(title, *columns)
     # From 129 to 192 units only inference is given the small algorithm, so both are timed there.
     real_sizes = [(64, True), (128, True), (192, False), (192, True), (512, True)]
     sizes = [(8, True)] if tiny else real_sizes

@@ -65,7 +65,7 @@ def check_size(
         before = gpu_raw.runtime().fallbacks()
         actual = jax.device_get(all_passes(operands[:3], lengths, cotangents))
     if gpu_raw.runtime().fallbacks() != before:
-        line += "; it fell back"
+        line += f"; it fell back: {gpu_raw.runtime().last_fallback()}"
     errors = comparison.errors(spec, actual, comparison.expected(spec, operands, cotangents))
     tolerance = comparison.TOLERANCES["tf32" if (dtype, precision) == ("float32", None) else dtype]
     try:

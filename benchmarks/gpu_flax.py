@@ -12,9 +12,11 @@ from cases import CASES, Case
 from contestant import gradient_of, ours
 from flax import linen
 
-# These put a whole scan into one CUDA graph.
+# These put a whole scan into one CUDA graph. Unlike XLA_FLAGS, an option cannot say "+WHILE".
 ONE_GRAPH = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,WHILE"
+    ),
     "xla_gpu_command_buffer_unroll_loops": True,
 }
 WAYS: dict[str, tuple[int, dict[str, Any]]] = {

@@ -47,18 +47,19 @@ def numbers(**cells: jax_rnn.Spec) -> bool:
 
 
 def _acceptance(job: Job, buffers: Any) -> str:
+    last_reason = gpu_raw.runtime().last_fallback
     try:
         if gpu_raw.run(gpu_raw.infer, job, buffers)[1].to_standard:
-            return "declined"
+            return f"declined ({last_reason()})"
         if not any(fallbacks := gpu_raw.run(gpu_raw.train, job, buffers)[1]):
             return "runs"
-        size = calls.reserve_bytes_per_row
+        reason, size = last_reason(), calls.reserve_bytes_per_row
         with mock.patch.object(calls, "reserve_bytes_per_row", lambda *a: 8 * size(*a) + 2**20):
             if not any(gpu_raw.run(gpu_raw.train, job, buffers)[1]):
-                return "RESERVE TOO SMALL"
+                return f"has too small a reserve ({reason})"
     except jax.errors.JaxRuntimeError as error:
         return f"fails ({error})"
-    return "inference only" if fallbacks.to_standard else "no backward pass"
+    return f"{'inference only' if fallbacks.to_standard else 'no backward pass'} ({reason})"
 
 
 def acceptance(algorithm: Algorithm) -> bool:
@@ -75,7 +76,7 @@ def acceptance(algorithm: Algorithm) -> bool:
         ("Elman 256", ElmanSpec(128, 256), 8, None),
         ("Elman 384", ElmanSpec(128, 384), 8, None),
     ]
-    answers: list[str] = []
+    faults = 0
     for name, spec, batch, lengths in shapes if gpu_raw.on_gpu() else shapes[:1]:
         row = {
             dtype: _acceptance(
@@ -83,11 +84,14 @@ def acceptance(algorithm: Algorithm) -> bool:
             )
             for dtype in gpu_raw.types()
         }
-        print(f"{name}: " + ", ".join(f"{dtype} {answer}" for dtype, answer in row.items()))
-        answers += row.values()
-    if algorithm == Algorithm.STANDARD:
-        return set(answers) == {"runs"}
-    return "RESERVE TOO SMALL" not in answers
+        if algorithm == Algorithm.STANDARD:
+            wrong = set(row.values()) != {"runs"}
+        else:  # Most of these shapes are beyond a persistent algorithm, and never given to it.
+            wrong = any(answer.startswith("has too small") for answer in row.values())
+        answers = ", ".join(f"{dtype} {answer}" for dtype, answer in row.items())
+        print(f"{'FAILED ' * wrong}{name}: {answers}")
+        faults += wrong
+    return not faults
 
 
 def zero_lengths(lengths: list[int]) -> bool:
@@ -172,7 +176,7 @@ def alignment() -> bool:
     call("cudnnSetStream", handle, default_stream)
     # Standard algorithm, tanh, two biases, one way, linear input, float32 without TF32, one layer.
     call("cudnnSetRNNDescriptor_v8", rnn, 0, 1, 2, 0, 0, 0, 0, 3, width, width, width, 1, None, 0)
-    call("cudnnSetRNNDataDescriptor", data, 0, 0, steps, batch, width, ints(*[steps] * batch), None)
+    call("cudnnSetRNNDataDescriptor", data, 0, 1, steps, batch, width, ints(*[steps] * batch), None)
     call(
         "cudnnSetTensorNdDescriptor",
         state,

@@ -18,8 +18,7 @@ enum class Direction : int { kOne = 0, kBoth = 1 };
 enum class InputMode : int { kLinear = 0 };
 enum class DataType : int { kFloat = 0, kDouble = 1, kHalf = 2, kBfloat16 = 9 };
 enum class MathType : int { kDefault = 0, kTensorOp = 1, kFma = 3 };
-enum class ClipMode : int { kMinMax = 1 };
-enum class Layout : int { kTimeMajorUnpacked = 0 };
+enum class Layout : int { kTimeMajorUnpacked = 0, kTimeMajorPacked = 1 };
 enum class ForwardMode : int { kInference = 0, kTraining = 1 };
 enum class GradientMode : int { kAdd = 0 };
 enum class DriverStatus : int { kSuccess = 0 };
@@ -52,7 +51,6 @@ using DeviceAddress = unsigned long long;
   X(cudnnSetRNNDescriptor_v8,                                                                     \
     Status(RnnDescriptor, Algorithm, Cell, BiasMode, Direction, InputMode, DataType, DataType,    \
            MathType, int32_t, int32_t, int32_t, int32_t, DropoutDescriptor, uint32_t))            \
-  X(cudnnRNNSetClip_v9, Status(RnnDescriptor, ClipMode, double, double))                          \
   X(cudnnCreateRNNDataDescriptor, Status(DataDescriptor*))                                        \
   X(cudnnDestroyRNNDataDescriptor, Status(DataDescriptor))                                        \
   X(cudnnSetRNNDataDescriptor,                                                                    \

@@ -20,18 +20,19 @@ namespace jax_rnn::cudnn {
 
 struct Options {
   int32_t cell, algorithm, hidden_size, carry_size, layers, directions;
-  double cell_clip;
   bool allow_tf32, ragged;
 };
 
 }  // namespace jax_rnn::cudnn
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
-    jax_rnn::cudnn::Options, ffi::StructMember<int32_t>("cell"),
-    ffi::StructMember<int32_t>("algorithm"), ffi::StructMember<int32_t>("hidden_size"),
-    ffi::StructMember<int32_t>("carry_size"), ffi::StructMember<int32_t>("layers"),
-    ffi::StructMember<int32_t>("directions"), ffi::StructMember<double>("cell_clip"),
-    ffi::StructMember<bool>("allow_tf32"), ffi::StructMember<bool>("ragged"));
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_rnn::cudnn::Options, ffi::StructMember<int32_t>("cell"),
+                                      ffi::StructMember<int32_t>("algorithm"),
+                                      ffi::StructMember<int32_t>("hidden_size"),
+                                      ffi::StructMember<int32_t>("carry_size"),
+                                      ffi::StructMember<int32_t>("layers"),
+                                      ffi::StructMember<int32_t>("directions"),
+                                      ffi::StructMember<bool>("allow_tf32"),
+                                      ffi::StructMember<bool>("ragged"));
 
 namespace jax_rnn::cudnn {
 namespace {
@@ -110,8 +111,7 @@ struct Call {
                        options.hidden_size,
                        options.carry_size,
                        options.layers,
-                       options.directions,
-                       options.cell_clip};
+                       options.directions};
 
     Inputs& inputs = problem.inputs;
     inputs.x = TakeX(operands, "x");
@@ -249,6 +249,10 @@ extern "C" size_t jax_rnn_cudnn_open(const char* cudnn, const char* driver, char
 extern "C" void jax_rnn_cudnn_fallbacks(int64_t* to_standard, int64_t* repeated_forward) {
   *to_standard = fallbacks.to_standard;
   *repeated_forward = fallbacks.repeated_forward;
+}
+
+extern "C" void jax_rnn_cudnn_last_fallback(char* reason, size_t size) {
+  std::snprintf(reason, size, "%s", fallbacks.LastReason().c_str());
 }
 
 #pragma GCC visibility pop

@@ -14,6 +14,11 @@ Fallbacks fallbacks;
 
 namespace {
 
+struct Answer {
+  Algorithm algorithm;
+  std::string reason;  // Why it is not the one asked for.
+};
+
 // Which algorithm served a request for a persistent one. A reserve must be read by the algorithm
 // that wrote it, and asking the device would cost a wait, so the first answer stands for good.
 class Outcome {
@@ -22,24 +27,24 @@ class Outcome {
       : key_(problem.network.key(), problem.steps, problem.batch, problem.inputs.lengths != nullptr,
              problem.algorithm, device.ordinal, reserve.bytes) {}
 
-  std::optional<Algorithm> Known() const {
+  std::optional<Answer> Known() const {
     std::lock_guard lock(TheTable().mutex);
-    const auto found = TheTable().algorithms.find(key_);
-    if (found == TheTable().algorithms.end()) return std::nullopt;
+    const auto found = TheTable().answers.find(key_);
+    if (found == TheTable().answers.end()) return std::nullopt;
     return found->second;
   }
 
   // Returns the answer that stands, which is an earlier one if there was any.
-  Algorithm Settle(Algorithm algorithm) const {
+  Answer Settle(const Answer& answer) const {
     std::lock_guard lock(TheTable().mutex);
-    return TheTable().algorithms.emplace(key_, algorithm).first->second;
+    return TheTable().answers.emplace(key_, answer).first->second;
   }
 
  private:
   using Key = std::tuple<decltype(Network().key()), int, int, bool, Algorithm, int, size_t>;
   struct Table {
     std::mutex mutex;
-    std::map<Key, Algorithm> algorithms;
+    std::map<Key, Answer> answers;
   };
   static Table& TheTable() {
     static Table* table = new Table;
@@ -61,6 +66,11 @@ std::vector<int> HostLengths(const Device& device, const Problem& problem) {
   return lengths;
 }
 
+std::string ReserveTooSmall(const Plan& plan, Memory reserve) {
+  return "cuDNN needs a reserve of " + std::to_string(plan.ReserveBytes()) +
+         " bytes, and ours has " + std::to_string(reserve.bytes);
+}
+
 }  // namespace
 
 void Forward(const Device& device, const Problem& problem, const Outputs& outputs, Memory reserve) {
@@ -69,18 +79,22 @@ void Forward(const Device& device, const Problem& problem, const Outputs& output
 
   if (problem.algorithm != Algorithm::kStandard) {
     const Outcome outcome(device, problem, reserve);
-    if (outcome.Known() != Algorithm::kStandard) {
+    std::optional<Answer> answer = outcome.Known();
+    if (!answer || answer->algorithm == problem.algorithm) {
       try {
         Plan plan(device, handle.get(), problem, lengths, problem.algorithm);
         if (reserve.data && plan.ReserveBytes() > reserve.bytes) {
-          throw Unsupported("the persistent algorithm needs a larger reserve");
+          throw Unsupported(ReserveTooSmall(plan, reserve));
         }
         plan.Forward(outputs, reserve);
-        if (outcome.Settle(problem.algorithm) == problem.algorithm) return;
-      } catch (const Unsupported&) {
-        if (outcome.Settle(Algorithm::kStandard) != Algorithm::kStandard) throw;
+        answer = outcome.Settle({problem.algorithm, ""});
+        if (answer->algorithm == problem.algorithm) return;
+      } catch (const Unsupported& refusal) {
+        answer = outcome.Settle({Algorithm::kStandard, refusal.what()});
+        if (answer->algorithm != Algorithm::kStandard) throw;
       }
     }
+    fallbacks.NoteReason(answer->reason);
     ++fallbacks.to_standard;
   }
 
@@ -94,18 +108,22 @@ void Backward(const Device& device, const Problem& problem, const void* y,
   const std::vector<int> lengths = HostLengths(device, problem);
   const BorrowedHandle handle(device);
 
-  const std::optional<Algorithm> writer = problem.algorithm == Algorithm::kStandard
-                                              ? Algorithm::kStandard
-                                              : Outcome(device, problem, reserve).Known();
+  const std::optional<Answer> writer = problem.algorithm == Algorithm::kStandard
+                                           ? Answer{Algorithm::kStandard, ""}
+                                           : Outcome(device, problem, reserve).Known();
   if (writer) {
     try {
-      Plan plan(device, handle.get(), problem, lengths, *writer);
+      Plan plan(device, handle.get(), problem, lengths, writer->algorithm);
       if (plan.ReserveBytes() <= reserve.bytes) {
         return plan.Backward(y, cotangents, gradients, reserve);
       }
-    } catch (const Unsupported&) {
-      if (writer == Algorithm::kStandard) throw;
+      fallbacks.NoteReason(ReserveTooSmall(plan, reserve));
+    } catch (const Unsupported& refusal) {
+      if (writer->algorithm == Algorithm::kStandard) throw;
+      fallbacks.NoteReason(refusal.what());
     }
+  } else {
+    fallbacks.NoteReason("the forward pass did not run on this device in this process");
   }
 
   ++fallbacks.repeated_forward;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
+#include <string>
 
 #include "problem.h"
 
@@ -16,10 +18,24 @@ void Forward(const Device& device, const Problem& problem, const Outputs& output
 void Backward(const Device& device, const Problem& problem, const void* y,
               const Cotangents& cotangents, const Gradients& gradients, Memory reserve);
 
-// The fallbacks change the speed and not the result, so only these counts show them.
-struct Fallbacks {
+// The fallbacks change the speed and not the result, so only this record shows them.
+class Fallbacks {
+ public:
   std::atomic<int64_t> to_standard{0};       // Forward passes that lost a persistent algorithm.
   std::atomic<int64_t> repeated_forward{0};  // Backward passes that could not use the reserve.
+
+  void NoteReason(const std::string& reason) {
+    std::lock_guard lock(mutex_);
+    last_reason_ = reason;
+  }
+  std::string LastReason() {
+    std::lock_guard lock(mutex_);
+    return last_reason_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::string last_reason_;
 };
 extern Fallbacks fallbacks;
 

@@ -1,6 +1,5 @@
 #include "plan.h"
 
-#include <cmath>
 #include <mutex>
 #include <set>
 #include <string>
@@ -20,13 +19,21 @@ Owned<Descriptor> Create(const char* name, Status (*create)(Descriptor*),
   Create("cudnnCreate" #kind "Descriptor", Libraries().cudnnCreate##kind##Descriptor, \
          Libraries().cudnnDestroy##kind##Descriptor)
 
+// Padded mode costs workspace. Ragged batches need it, and the persistent algorithms are known to
+// work with it.
+bool IsPadded(const Problem& problem, Algorithm algorithm) {
+  return problem.inputs.lengths || algorithm != Algorithm::kStandard;
+}
+
 Owned<DataDescriptor> DescribeSequences(const Problem& problem, const std::vector<int>& lengths,
-                                        int width) {
+                                        Algorithm algorithm, int width) {
+  // The unpacked layout is documented only for padded mode. Full rows lie the same in both.
+  const Layout layout =
+      IsPadded(problem, algorithm) ? Layout::kTimeMajorUnpacked : Layout::kTimeMajorPacked;
   auto descriptor = JAX_RNN_CREATE(RNNData);
   uint64_t fill = 0;  // Read as one element, which may be a double.
-  JAX_RNN_CALL(cudnnSetRNNDataDescriptor, descriptor.get(), problem.network.type,
-               Layout::kTimeMajorUnpacked, problem.steps, problem.batch, width, lengths.data(),
-               &fill);
+  JAX_RNN_CALL(cudnnSetRNNDataDescriptor, descriptor.get(), problem.network.type, layout,
+               problem.steps, problem.batch, width, lengths.data(), &fill);
   return descriptor;
 }
 
@@ -75,8 +82,8 @@ Plan::Plan(const Device& device, Handle handle, const Problem& problem,
       problem_(problem),
       dropout_(JAX_RNN_CREATE(Dropout)),
       rnn_(JAX_RNN_CREATE(RNN)),
-      x_(DescribeSequences(problem, lengths, problem.network.input_size)),
-      y_(DescribeSequences(problem, lengths, problem.network.output_size())),
+      x_(DescribeSequences(problem, lengths, algorithm, problem.network.input_size)),
+      y_(DescribeSequences(problem, lengths, algorithm, problem.network.output_size())),
       h_(DescribeState(problem, problem.network.carry_size)),
       c_(DescribeState(problem, problem.network.hidden_size)) {
   DescribeNetwork(algorithm);
@@ -94,20 +101,12 @@ void Plan::DescribeNetwork(Algorithm algorithm) {
   const Network& network = problem_.network;
   // Dropout is JAX's, between calls, so that it follows the key.
   JAX_RNN_CALL(cudnnSetDropoutDescriptor, dropout_.get(), handle_, 0.0f, nullptr, 0, 0);
-  // Padded mode costs workspace. Ragged batches need it, and the persistent algorithms are known
-  // to work with it.
-  const bool padded = problem_.inputs.lengths || algorithm != Algorithm::kStandard;
   JAX_RNN_CALL(cudnnSetRNNDescriptor_v8, rnn_.get(), algorithm, network.cell, BiasMode::kDouble,
                network.directions == 2 ? Direction::kBoth : Direction::kOne, InputMode::kLinear,
                network.type,
                network.type == DataType::kDouble ? DataType::kDouble : DataType::kFloat,
                ChooseMath(network), network.input_size, network.hidden_size, network.carry_size,
-               network.layers, dropout_.get(), padded ? kPaddedIo : 0);
-  // Setting the descriptor resets the clip, so this comes second.
-  if (std::isfinite(network.cell_clip)) {
-    JAX_RNN_CALL(cudnnRNNSetClip_v9, rnn_.get(), ClipMode::kMinMax, -network.cell_clip,
-                 network.cell_clip);
-  }
+               network.layers, dropout_.get(), IsPadded(problem_, algorithm) ? kPaddedIo : 0);
 }
 
 // cuDNN promises no layout, only a query, while the flat vector's layout is fixed.

@@ -18,11 +18,10 @@ struct Network {
   int carry_size;  // The projection's size, or hidden_size without one.
   int layers;
   int directions;
-  double cell_clip;  // Infinite for none.
 
   auto key() const {
     return std::make_tuple(cell, type, allow_tf32, input_size, hidden_size, carry_size, layers,
-                           directions, cell_clip);
+                           directions);
   }
   int gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
   int cells() const { return layers * directions; }

@@ -1,6 +1,7 @@
 """What reaches cuDNN, and what the handlers do when cuDNN objects."""
 
 import concurrent.futures
+import re
 
 import jax
 import jax.numpy as jnp
@@ -138,6 +139,14 @@ def test_the_static_algorithm_needs_every_gpu_to_suit_it(gpu):
     assert not algorithms.candidates(LSTMSpec(128, 768), np.dtype("float16"), False, gpus)
 
 
+@pytest.mark.parametrize(
+    "hidden, steps, packed", [(200, (), True), (200, ("seq_lengths",), False), (4, (), False)]
+)
+def test_rows_are_called_packed_exactly_when_padded_mode_is_off(hidden, steps, packed):
+    cases.assert_matches_reference(cases.draw(GRUSpec(3, hidden), steps=steps), "cudnn")
+    assert read("last_packed") == packed
+
+
 def test_the_static_algorithm_computes_the_same():
     case = cases.draw(ElmanSpec(128, 512), 8, 2, dtype="float16")
     cases.assert_matches_reference(case, "cudnn")
@@ -146,21 +155,24 @@ def test_the_static_algorithm_computes_the_same():
 
 # The handlers remember what cuDNN did with a shape, so each fault has its own batch size.
 @pytest.mark.parametrize(
-    "name, batch, to_standard, repeated_forward",
+    "name, batch, to_standard, repeated_forward, reason",
     [
-        ("refuse_persistent_query", 11, 1, 0),
-        ("refuse_persistent_forward", 12, 1, 0),
-        ("refuse_persistent_backward", 13, 0, 1),
-        ("large_persistent_reserve", 14, 1, 0),
-        ("large_reserve", 15, 1, 1),
+        ("refuse_persistent_query", 11, 1, 0, "TempSpaceSizes: .*NOT_SUPPORTED.*persistent_query"),
+        ("refuse_persistent_forward", 12, 1, 0, "Forward: .*NOT_SUPPORTED.*persistent_forward"),
+        ("refuse_persistent_backward", 13, 0, 1, "BackwardData_v8: .*persistent_backward"),
+        ("large_persistent_reserve", 14, 1, 0, r"a reserve of 10\d{5} bytes, and ours has \d+"),
+        ("large_reserve", 15, 1, 1, r"a reserve of 10\d{5} bytes, and ours has \d+"),
     ],
 )
-def test_fallbacks_give_the_same_numbers(name, batch, to_standard, repeated_forward):
+def test_fallbacks_give_the_same_numbers_and_say_why(
+    kernel, name, batch, to_standard, repeated_forward, reason
+):
     case = cases.draw(LSTMSpec(2, 3, 2), batch)
     for _ in range(2):
         with fault(name), counting("to_standard", "repeated_forward") as counts:
             outcome = finished(cases.train, case, "cudnn")
         assert counts == {"to_standard": to_standard, "repeated_forward": repeated_forward}
+        assert re.search(reason, kernel.runtime.last_fallback())
         cases.assert_outcome(outcome, cases.expected(case))
 
 

@@ -172,7 +172,8 @@ def test_its_reference_agrees_with_the_contracts(spec, steps):
 def test_an_algorithm_that_the_check_could_not_run_is_not_used():
     case = cases.draw(ElmanSpec(3, 4))  # The handlers remember the refusal, so no other test may.
     with fault("refuse_persistent_forward"):
-        assert ", STANDARD, " in jax_rnn.explain(case.spec, case.params, case.inputs)
+        line = jax_rnn.explain(case.spec, case.params, case.inputs)
+    assert re.search(", STANDARD, .*SMALL_H was declined: .*refuse_persistent_forward", line)
     cases.assert_outcome(train(case), cases.expected(case))
     assert read("last_algorithm") == Algorithm.STANDARD
 

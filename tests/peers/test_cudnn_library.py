@@ -47,6 +47,7 @@ def test_the_reserve_formula_wastes_only_its_padding(report):
 def test_an_algorithm_that_cudnn_declines_falls_back(report):
     run = report["too large to persist"]
     assert (run["error"], run["fallbacks"]) == (None, [2, 0])
+    assert "CUDNN_STATUS_NOT_SUPPORTED" in run["reason"]
 
 
 def test_the_limit_on_steps_is_where_we_split(report):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +62,6 @@ def _attributes(job: Job, buffers: Buffers) -> dict[str, Any]:
         "carry_size": np.int32(spec.carry_size),
         "layers": np.int32(spec.num_layers),
         "directions": np.int32(spec.num_directions),
-        "cell_clip": np.float64(math.inf),
         "allow_tf32": job.allow_tf32,
         "ragged": buffers.lengths is not None,
     }

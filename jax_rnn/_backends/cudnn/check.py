@@ -72,7 +72,8 @@ class SelfCheck:
             if found.loses_nan:
                 loses_nan = f"{subject} {found.loses_nan}"
         if self._runtime.fallbacks().to_standard > before and job.algorithm != Algorithm.STANDARD:
-            return Verdict(declined=f"cuDNN declined {job.algorithm.name}")
+            reason = self._runtime.last_fallback()
+            return Verdict(declined=f"{job.algorithm.name} was declined: {reason}")
         return Verdict(loses_nan=loses_nan)
 
 

@@ -86,3 +86,9 @@ class Runtime:
         counts = [ctypes.c_int64() for _ in Fallbacks._fields]
         self.handlers.jax_rnn_cudnn_fallbacks(*map(ctypes.byref, counts))
         return Fallbacks(*(count.value for count in counts))
+
+    def last_fallback(self) -> str:
+        """Why the latest of the `fallbacks` was taken, in cuDNN's words where it gave any."""
+        reason = ctypes.create_string_buffer(2048)
+        self.handlers.jax_rnn_cudnn_last_fallback(reason, ctypes.c_size_t(len(reason)))
+        return reason.value.decode(errors="replace")

@@ -71,7 +71,8 @@ int CheckCall(const Use& use, const Rnn& rnn, const int* device_lengths, const S
   REQUIRE(kBadParam, x.type == rnn.type && y.type == rnn.type);
   REQUIRE(kBadParam, x.width == rnn.input && y.width == rnn.output());
   REQUIRE(kBadParam, x.steps == y.steps && x.lengths == y.lengths);
-  REQUIRE(kBadParam, rnn.padded || !Ragged(x));
+  // Stricter than the real library, as its documentation is.
+  REQUIRE(kBadParam, x.packed == y.packed && (rnn.padded || x.packed));
   REQUIRE(kNotSupported, !(rnn.algorithm && Ragged(x)));
   REQUIRE(kBadParam, std::count(x.lengths.begin(), x.lengths.end(), 0) == 0);
   REQUIRE(kBadParam,
@@ -180,23 +181,20 @@ int cudnnSetRNNDescriptor_v8(Rnn* rnn, int algorithm, int cell, int bias_mode, i
   return kSuccess;
 }
 
-int cudnnRNNSetClip_v9(Rnn* rnn, int mode, double low, double high) {
-  REQUIRE(kBadParam, mode == 1 && low <= high);
-  rnn->low = low;
-  rnn->high = high;
-  return kSuccess;
-}
-
 int cudnnSetRNNDataDescriptor(Sequences* data, int type, int layout, int steps, int batch,
                               int width, const int* lengths, void* fill) {
-  REQUIRE(kBadParam, layout == 0 && steps > 0 && batch > 0 && width > 0 && lengths);
+  REQUIRE(kBadParam,
+          (layout == 0 || layout == 1) && steps > 0 && batch > 0 && width > 0 && lengths);
   REQUIRE(kNotSupported, steps <= 65535);
   for (int b = 0; b < batch; ++b) REQUIRE(kBadParam, lengths[b] >= 0 && lengths[b] <= steps);
   *data = {type,
            size_t(steps),
            size_t(width),
            {lengths, lengths + batch},
-           fill ? Array(fill, type).Read(0, 1)[0] : NAN};
+           fill ? Array(fill, type).Read(0, 1)[0] : NAN,
+           layout == 1};
+  // Only full rows lie the same when packed, and the stand-in reads no others.
+  REQUIRE(kBadParam, !data->packed || !Ragged(*data));
   return kSuccess;
 }
 
@@ -254,6 +252,7 @@ int cudnnRNNForward(Handle* handle, Rnn* rnn, int training, const int* lengths, 
   REQUIRE(kExecutionFailed, !fail_once);
   stand_in_count(training ? "training_calls" : "inference_calls");
   stand_in_set("last_algorithm", rnn->algorithm);
+  stand_in_set("last_packed", x_shape->packed);
   stand_in_set("last_math", rnn->math);
   stand_in_set("last_weights", reinterpret_cast<intptr_t>(weights));
 

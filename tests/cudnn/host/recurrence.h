@@ -14,7 +14,6 @@ struct Rnn {
   int algorithm, cell, type, math;
   size_t input, hidden, carry, layers, directions;
   bool padded;
-  double low = -INFINITY, high = INFINITY;
 
   size_t gates() const { return cell == kLstm ? 4 : cell == kGru ? 3 : 1; }
   size_t rows() const { return gates() * hidden; }
@@ -44,6 +43,7 @@ struct Sequences {
   size_t steps, width;
   std::vector<int> lengths;
   double fill;
+  bool packed;
 
   size_t tokens() const { return std::accumulate(lengths.begin(), lengths.end(), size_t{0}); }
 };
@@ -82,7 +82,7 @@ class Recurrence {
             const double i = save(0, Sigmoid(sum(swap_gates))),
                          f = save(1, Sigmoid(sum(!swap_gates)));
             const double g = save(2, std::tanh(sum(2))), o = save(3, Sigmoid(sum(3)));
-            c[j] = save(4, Round(std::clamp(f * c[j] + i * g, n_.low, n_.high), n_.type));
+            c[j] = save(4, Round(f * c[j] + i * g, n_.type));
             out[j] = o * std::tanh(c[j]);
             if (n_.projects()) save(5, out[j]);
           } else if (n_.cell == kGru) {
@@ -111,7 +111,6 @@ class Recurrence {
   void BackwardData(const Vector& w, Array cx, Array dy, Array dhy, Array dcy, Array dx, Array dhx,
                     Array dcx) {
     const size_t H = n_.hidden, P = n_.carry, D = n_.directions;
-    const bool clip_gradient = !stand_in_get("unclipped_gradient");
     ForPadding([&](size_t at) { dx.Write(at * n_.input, Vector(n_.input, NAN)); });
     for (size_t b = 0; b < batch_; ++b) {
       std::vector<Vector> above(lengths_[b]);
@@ -133,7 +132,7 @@ class Recurrence {
             if (n_.cell == kLstm) {
               const Vector c = s ? reserve_.Read(Slot(b, p, Time(b, p, s - 1)) + 4 * H, H)
                                  : cx.Read(State(b, p) * H, H);
-              LstmGradient(dout, c, clip_gradient, saved, dc);
+              LstmGradient(dout, c, saved, dc);
             } else if (n_.cell == kGru) {
               GruGradient(dout, Previous(b, p, s), saved, dh);
             } else {
@@ -206,15 +205,12 @@ class Recurrence {
     return out;
   }
 
-  void LstmGradient(const Vector& dout, const Vector& previous_c, bool clip_gradient, Vector& saved,
-                    Vector& dc) const {
+  void LstmGradient(const Vector& dout, const Vector& previous_c, Vector& saved, Vector& dc) const {
     const size_t H = n_.hidden;
-    const double low = Round(n_.low, n_.type), high = Round(n_.high, n_.type);
     for (size_t j = 0; j < H; ++j) {
       const double i = saved[j], f = saved[H + j], g = saved[2 * H + j], o = saved[3 * H + j];
       const double c = saved[4 * H + j], squashed = std::tanh(c);
-      double total = dc[j] + dout[j] * o * (1 - squashed * squashed);
-      if (clip_gradient && (c <= low || c >= high)) total = 0;
+      const double total = dc[j] + dout[j] * o * (1 - squashed * squashed);
       saved[j] = total * g * i * (1 - i);
       saved[H + j] = total * previous_c[j] * f * (1 - f);
       saved[2 * H + j] = total * i * (1 - g * g);

@@ -83,6 +83,7 @@ def main():
             "job": f"{job} {buffers.x.dtype} {buffers.x.shape}",
             "error": error,
             "fallbacks": [int(count) for count in np.subtract(runtime.fallbacks(), before)],
+            "reason": runtime.last_fallback(),
             "ragged": buffers.lengths is not None,
             "spare_bytes_per_row": calls.reserve_bytes_per_row(job.spec, buffers.x.dtype, steps)
             - last_reserve.value / batch,
