@@ -31,7 +31,7 @@ class Case:
         return f"{'Bi' * self.bidirectional}{self.cell} {', '.join(map(str, sizes))}"
 
     @property
-    def spec(self) -> jax_rnn.Spec:
+    def spec(self) -> jax_rnn.LSTMSpec | jax_rnn.GRUSpec | jax_rnn.ElmanSpec:
         sizes = (self.input_size, self.hidden_size, self.layers)
         return _SPECS[self.cell](*sizes, bidirectional=self.bidirectional)
 

@@ -13,7 +13,7 @@ import timing
 from cases import STANDARD, Case
 from contestant import jax_runner, ours
 
-from jax_rnn._backends import cores
+from jax_rnn._backends.cpu import cores
 
 ROUNDS = 5
 LARGE_POOL = {"NPROC": "32", "PJRT_NPROC": "32"}

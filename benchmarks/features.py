@@ -16,7 +16,7 @@ from cases import STANDARD, Case
 from contestant import Apply, gradient_of, jax_runner, ours
 
 import jax_rnn
-from jax_rnn._layers import Implementation
+from jax_rnn._types import Implementation
 
 
 def padding() -> None:

@@ -16,10 +16,11 @@ from cases import CASES, STANDARD
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends.cudnn import comparison
-from jax_rnn._backends.kernel import Gradients, Results
+from jax_rnn._spec import GatedSpec
+from jax_rnn._transforms.kernel import Gradients, Results
 
 # Specs with their rows and steps: the timed cases, and each side of the algorithms' limits.
-SIZES: tuple[tuple[jax_rnn.Spec, int, int], ...] = (
+SIZES: tuple[tuple[GatedSpec, int, int], ...] = (
     *((case.spec, case.batch, case.steps) for case in (*STANDARD, CASES["world"])),
     (LSTMSpec(64, 192), 32, 100),
     (GRUSpec(29, 193, 2, bidirectional=True), 13, 97),
@@ -41,7 +42,7 @@ def _within(errors: Mapping[str, float], tolerance: float) -> str:
 
 
 def check_size(
-    spec: jax_rnn.Spec, rows: int, steps: int, dtype: str, precision: str | None, ragged: bool
+    spec: GatedSpec, rows: int, steps: int, dtype: str, precision: str | None, ragged: bool
 ) -> str:
     """Outputs, final states and every gradient, against the reference on the host."""
     operands, cotangents = comparison.draw(spec, jnp.dtype(dtype), rows, steps)

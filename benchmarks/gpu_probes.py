@@ -22,12 +22,13 @@ from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends import cudnn, library
 from jax_rnn._backends.cudnn import algorithms, calls
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
+from jax_rnn._spec import GatedSpec
 
 SMALL = Job(LSTMSpec(16, 32, 2, bidirectional=True), Algorithm.STANDARD, allow_tf32=False)
 LENGTHS = np.array([7, 2, 5, 1])
 
 
-def numbers(**cells: jax_rnn.Spec) -> bool:
+def numbers(**cells: GatedSpec) -> bool:
     """Values, gradients and NaN against the reference, for every type and algorithm that we use."""
     faults = 0
     types = [(name, False) for name in (*gpu_raw.types(), "float64")] + [("float32", True)]
@@ -64,7 +65,7 @@ def _acceptance(job: Job, buffers: Any) -> str:
 
 def acceptance(algorithm: Algorithm) -> bool:
     """Which shapes an algorithm takes, and whether our reserve is large enough for them."""
-    shapes: list[tuple[str, jax_rnn.Spec, int, Any]] = [
+    shapes: list[tuple[str, GatedSpec, int, Any]] = [
         ("LSTM 17, 3 layers, both ways", LSTMSpec(5, 17, 3, bidirectional=True), 3, None),
         ("LSTM 128", LSTMSpec(128, 128), 8, None),
         ("LSTM 128, ragged", LSTMSpec(128, 128), 4, LENGTHS),

@@ -1,22 +1,26 @@
 """Fast LSTM, GRU and Elman stacks for JAX, behind one call."""
 
 from jax_rnn._backends import registration as _registration
+from jax_rnn._cells.custom import CustomSpec
 from jax_rnn._flat import from_canonical, from_flat, params_size, to_canonical, to_flat
 from jax_rnn._layers import explain, rnn, step
-from jax_rnn._params import CellParams, LSTMCarry, init, zero_carry
+from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
-from jax_rnn._unroll import unroll
+from jax_rnn._state import init, zero_carry
+from jax_rnn._unroll import explain_unroll, unroll
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CellParams",
+    "CustomSpec",
     "ElmanSpec",
     "GRUSpec",
     "LSTMCarry",
     "LSTMSpec",
     "Spec",
     "explain",
+    "explain_unroll",
     "from_canonical",
     "from_flat",
     "init",

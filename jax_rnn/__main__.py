@@ -11,7 +11,7 @@ import numpy as np
 
 import jax_rnn
 from jax_rnn._backends import cpu, cudnn
-from jax_rnn._backends.kernel import Kernel
+from jax_rnn._backends.kernel import LayerKernel
 
 __all__: list[str] = []
 
@@ -44,7 +44,7 @@ def _difference(spec: jax_rnn.Spec, implementation: Any) -> float:
     return float(np.max([abs(got - want).max() / max(1, abs(want).max()) for got, want in pairs]))
 
 
-def _report(kernel: Kernel) -> tuple[bool, str]:
+def _report(kernel: LayerKernel) -> tuple[bool, str]:
     """Whether nothing is wrong with the kernel, and its state in words."""
     try:
         device = jax.devices(kernel.platform)[0]

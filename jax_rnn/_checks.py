@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._spec import as_size
+from jax_rnn._spec import as_number, as_size
 from jax_rnn._types import Shape
 
 _FLOAT_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
@@ -47,6 +47,34 @@ def as_float_array(name: str, value: Any) -> Any:
             "token ids need an embedding first."
         )
     return array
+
+
+def as_features(name: str, value: Any) -> Any:
+    """Returns an array of floats, or of integers or booleans, which take the parameters' type."""
+    array = as_array(name, value)
+    return as_float_array(name, array) if jnp.issubdtype(array.dtype, jnp.inexact) else array
+
+
+def is_float(array: Any) -> bool:
+    """Whether the array, or the type of one, holds real floats."""
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def as_rate(name: str, value: Any) -> float:
+    """Returns a probability as a Python float."""
+    rate = as_number(name, value)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"`{name}` must be a probability in [0, 1], but got {rate}.")
+    return rate
+
+
+def check_initializer(name: str, initializer: Any) -> None:
+    """Raises unless `initializer` can be called."""
+    if not callable(initializer):
+        raise TypeError(
+            f"`{name}` must be a function (key, shape, dtype) -> array, such as one from "
+            f"`jax.nn.initializers`, but got {initializer!r}."
+        )
 
 
 def as_float_dtype(name: str, dtype: Any) -> np.dtype:

@@ -1,13 +1,18 @@
 """Every private name of JAX's that the library uses, and what differs between its versions."""
 
+import contextlib
+import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
+from jax.extend.mlir import ir
 
 eval_jaxpr = jax.core.eval_jaxpr
+jaxprs_in_params = getattr(core, "jaxprs_in_params", None) or jax.core.jaxprs_in_params
 
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _RULES = {
@@ -23,6 +28,53 @@ def lower_with_devices(*primitives: core.Primitive) -> None:
     except ImportError:  # Without it results are right, but sharded rows are gathered.
         return
     prim_requires_devices_during_lowering.update(primitives)
+
+
+_partitioners: dict[bytes, Any] = {}
+
+
+@contextlib.contextmanager
+def partitioners_kept_by_name(context: Any) -> Iterator[None]:
+    """Names each `custom_partitioning` that the block lowers after its `partition` function.
+
+    JAX names one by its address, so the persistent cache always misses, and attaches it to the
+    executable, which then cannot be serialized. Here the process keeps one for each name.
+    """
+    attached = context.module_context.keepalives
+    before = len(attached)
+    yield
+    for info in [info for info in attached[before:] if hasattr(info, "partition")]:
+        try:
+            from jax._src.custom_partitioning import _sharding_callbacks
+        except ImportError:  # Without it programs are right, but are compiled in each process.
+            return
+        place = repr((info.mesh, info.mesh.device_ids.tolist())).encode()
+        name = f"jax_rnn_{info.partition.__name__}_{hashlib.sha256(place).hexdigest()[:16]}"
+        for op in ir.InsertionPoint.current.block.operations:
+            config = op.attributes["backend_config"] if "backend_config" in op.attributes else None  # noqa: SIM401
+            if config == ir.StringAttr.get(str(id(info))):
+                op.attributes["backend_config"] = ir.StringAttr.get(name)
+                _partitioners[name.encode()] = _sharding_callbacks[name.encode()] = info
+                attached.remove(info)
+
+
+def is_on(option: str) -> bool:
+    """The value of one of `jax.config`'s switches in this thread."""
+    return getattr(jax.config, option)
+
+
+def partitions(spec: jax.sharding.PartitionSpec) -> tuple[Any, ...]:
+    """What splits each axis. Newer JAX refuses to iterate over a spec that has reduced axes."""
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def mesh_axes_of_vmap() -> frozenset[str]:
+    """The explicit mesh axes that an enclosing `vmap` maps over."""
+    try:
+        from jax._src.core import get_axis_env
+    except ImportError:  # Without it JAX refuses members and rows on two explicit axes.
+        return frozenset()
+    return frozenset(getattr(get_axis_env(), "explicit_mesh_axis_names", ()))
 
 
 def varying_axes(array: jax.Array) -> frozenset[str]:

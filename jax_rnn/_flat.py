@@ -8,24 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._checks import Shape, as_float_array
-from jax_rnn._params import CellParams, Params, cell_shapes, check_params
-from jax_rnn._spec import LSTMSpec, Spec, check_spec
+from jax_rnn._cells import cell_of
+from jax_rnn._checks import as_float_array, is_float
+from jax_rnn._params import CellParams, StackParams
+from jax_rnn._spec import GatedSpec, Spec, check_spec
+from jax_rnn._state import cell_shapes, check_params, param_types
+from jax_rnn._types import PyTree
 
-# Each section holds its fields for every cell before the next section begins.
-_SECTIONS = (("w_ih", "w_hh", "w_hr"), ("b_ih", "b_hh"), ("peephole",))
 
-
-def _layout(spec: Spec) -> list[tuple[int, str, Shape]]:
-    """The cell, field and shape of each block of the flat vector, in order."""
-    shapes = cell_shapes(spec)
-    return [
-        (index, field, cell[field])
-        for section in _SECTIONS
-        for index, cell in enumerate(shapes)
-        for field in section
-        if field in cell
-    ]
+def _layout(spec: Spec) -> list[tuple[int, jax.ShapeDtypeStruct]]:
+    """For each block of the flat vector, the number and the type of the leaf that it holds."""
+    leaves = list(enumerate(jax.tree.leaves_with_path(param_types(spec))))
+    for _, (path, leaf) in leaves:
+        if not is_float(leaf):
+            raise TypeError(
+                f"A flat vector holds real floats, but `params{jax.tree_util.keystr(path)}` has "
+                f"type {leaf.dtype}. Keep the parameters as a tree."
+            )
+    leaves.sort(key=lambda item: cell_of(spec).flat_section(item[1][0][1:]))
+    return [(number, leaf) for number, (_, leaf) in leaves]
 
 
 def params_size(spec: Spec) -> int:
@@ -37,13 +38,14 @@ def params_size(spec: Spec) -> int:
         200
     """
     check_spec(spec, symbolic=True)
-    rows = spec.num_gates * spec.hidden_size
-    per_cell = rows * (spec.carry_size + (2 if spec.bias else 0))
-    if isinstance(spec, LSTMSpec):
-        per_cell += 0 if spec.proj_size is None else spec.proj_size * spec.hidden_size
-        per_cell += 3 * spec.hidden_size if spec.peephole else 0
-    input_widths = spec.input_size + (spec.num_layers - 1) * spec.output_size
-    return spec.num_directions * rows * input_widths + spec.num_cells * per_cell
+
+    def count(types: PyTree) -> int:
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(types))
+
+    if not jax.export.is_symbolic_dim(spec.num_layers):
+        return count(param_types(spec))
+    first, later = map(cell_of(spec).param_types, (spec.input_size, spec.output_size))
+    return spec.num_directions * (count(first) + (spec.num_layers - 1) * count(later))
 
 
 def check_flat(spec: Spec, flat: Any, name: str = "flat") -> jax.Array:
@@ -81,8 +83,10 @@ def spec_of_flat(source: Spec | Callable[[int], Spec], flat: Any, name: str) -> 
     return spec
 
 
-def to_flat(spec: Spec, params: Params) -> jax.Array:
-    """Joins `params` into one vector: all matrices, then all biases, then the peepholes.
+def to_flat(spec: Spec, params: Sequence[PyTree]) -> jax.Array:
+    """Joins `params` into one vector: its leaves in order, cell by cell.
+
+    LSTM, GRU and Elman stacks have cuDNN's order: all matrices, all biases, then the peepholes.
 
     Examples:
         >>> import jax, jax_rnn
@@ -92,12 +96,12 @@ def to_flat(spec: Spec, params: Params) -> jax.Array:
         (200,)
     """
     check_spec(spec)
-    params = check_params(spec, params)
-    return jnp.concatenate([getattr(params[i], field).ravel() for i, field, _ in _layout(spec)])
+    leaves = jax.tree.leaves(check_params(spec, params))
+    return jnp.concatenate([leaves[n].ravel() for n, _ in _layout(spec)] or [jnp.zeros(0)])
 
 
-def from_flat(spec: Spec, flat: jax.Array) -> Params:
-    """Splits a flat vector into one `CellParams` a cell. The inverse of `to_flat`.
+def from_flat(spec: Spec, flat: jax.Array) -> StackParams:
+    """Splits a flat vector into one entry a cell. The inverse of `to_flat`.
 
     Examples:
         >>> import jax.numpy as jnp, jax_rnn
@@ -108,11 +112,11 @@ def from_flat(spec: Spec, flat: jax.Array) -> Params:
     check_spec(spec)
     flat, layout = check_flat(spec, flat), _layout(spec)
     # A split's gradient is one concatenation. That of many slices is a sum of padded vectors.
-    blocks = jax.lax.split(flat, [math.prod(shape) for _, _, shape in layout])
-    cells: list[dict[str, jax.Array]] = [{} for _ in range(spec.num_cells)]
-    for (index, field, shape), block in zip(layout, blocks, strict=True):
-        cells[index][field] = block.reshape(shape)
-    return tuple(CellParams(**cell) for cell in cells)
+    blocks = jax.lax.split(flat, [leaf.size for _, leaf in layout]) if layout else []
+    leaves = {n: block.reshape(leaf.shape) for (n, leaf), block in zip(layout, blocks, strict=True)}
+    return jax.tree.unflatten(
+        jax.tree.structure(param_types(spec)), map(leaves.get, sorted(leaves))
+    )
 
 
 def is_flat(params: Any) -> bool:
@@ -120,14 +124,14 @@ def is_flat(params: Any) -> bool:
     return isinstance(params, jax.Array | np.ndarray)
 
 
-def as_params(spec: Spec, params: Any) -> Params:
+def as_params(spec: Spec, params: Any) -> StackParams:
     """Returns checked parameters as a tuple, given a tuple or one vector."""
     if is_flat(params):
         return from_flat(spec, check_flat(spec, params, "params"))
     return check_params(spec, params)
 
 
-def to_canonical(spec: Spec, flat: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+def to_canonical(spec: GatedSpec, flat: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
     """Splits a flat vector into one matrix and one bias a gate, in cuDNN's order.
 
     Returns:
@@ -142,6 +146,7 @@ def to_canonical(spec: Spec, flat: jax.Array) -> tuple[list[jax.Array], list[jax
         >>> [matrix.shape for matrix in weights], len(biases)
         ([(5, 3), (5, 3), (5, 3), (5, 5), (5, 5), (5, 5)], 6)
     """
+    _check_gated(spec)
     weights: list[jax.Array] = []
     biases: list[jax.Array] = []
     for cell in from_flat(spec, flat):
@@ -153,7 +158,7 @@ def to_canonical(spec: Spec, flat: jax.Array) -> tuple[list[jax.Array], list[jax
 
 
 def from_canonical(
-    spec: Spec, weights: Sequence[jax.Array], biases: Sequence[jax.Array]
+    spec: GatedSpec, weights: Sequence[jax.Array], biases: Sequence[jax.Array]
 ) -> jax.Array:
     """Joins one matrix and one bias a gate into a flat vector. The inverse of `to_canonical`.
 
@@ -164,7 +169,7 @@ def from_canonical(
         >>> jax_rnn.from_canonical(jax_rnn.ElmanSpec(2, 1), weights, biases).tolist()
         [1.0, 2.0, 3.0, 4.0, 5.0]
     """
-    check_spec(spec)
+    _check_gated(spec)
     flat = jax.ShapeDtypeStruct((params_size(spec),), jnp.float32)
     wanted_weights, wanted_biases = jax.eval_shape(to_canonical, spec, flat)
     matrices = iter(_check_blocks("weights", weights, wanted_weights))
@@ -178,6 +183,12 @@ def from_canonical(
 
     cells = [CellParams(**{field: take(field) for field in cell}) for cell in cell_shapes(spec)]
     return to_flat(spec, tuple(cells))
+
+
+def _check_gated(spec: Spec) -> None:
+    check_spec(spec)
+    if not isinstance(spec, GatedSpec):
+        raise TypeError(f"`spec` is a {type(spec).__name__}, which has no matrix for each gate.")
 
 
 def _check_blocks(name: str, blocks: Any, wanted: Sequence[Any]) -> list[jax.Array]:

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rnn._checks import as_float_array, as_float_dtype, as_key
+from jax_rnn._checks import as_float_array, as_float_dtype, as_key, check_initializer
 from jax_rnn._flat import as_params, to_flat
 from jax_rnn._layers import rnn, step
-from jax_rnn._params import CellParams, Initializer, Params, check_initializer, init, zero_carry
+from jax_rnn._params import CellParams, Initializer, Params
 from jax_rnn._spec import Spec, as_flag
+from jax_rnn._state import init, zero_carry
 
 Carry = Any  # A stack's tuple, or one cell's entry of it.
 NamedCells = Mapping[str, Mapping[str, jax.Array]]

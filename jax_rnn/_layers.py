@@ -1,47 +1,56 @@
 """`rnn`, `step` and `explain`: check once, then dispatch."""
 
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends import choice
-from jax_rnn._backends.kernel import Call
-from jax_rnn._checks import as_flags, as_float_array, as_interval, as_key, as_lengths
-from jax_rnn._engine import dispatch
+from jax_rnn._checks import as_features, as_flags, as_interval, as_key, as_lengths, is_float
+from jax_rnn._engine.call import Arguments, Call, Options
 from jax_rnn._flat import check_flat, is_flat
-from jax_rnn._params import Carry, Params, check_carry, check_params
+from jax_rnn._params import Carry
 from jax_rnn._spec import Spec, as_flag, check_spec
+from jax_rnn._state import check_carry, check_cell_count, check_params, zero_carry
+from jax_rnn._trees import as_reset_carry
+from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
 
-Implementation: TypeAlias = Literal["xla", "cpu", "cudnn"] | None
+ParamsLike: TypeAlias = Sequence[PyTree] | jax.Array | np.ndarray  # One entry a cell, or flat.
+CarryLike: TypeAlias = Sequence[PyTree]
+Features: TypeAlias = jax.Array | np.ndarray | list[ArrayOrList]
 
 
 def rnn(
     spec: Spec,
-    params: Params | jax.Array,
-    inputs: Any,
-    carry: Carry | None = None,
+    params: ParamsLike,
+    inputs: Features,
+    carry: CarryLike | None = None,
     *,
-    seq_lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
+    seq_lengths: ArrayOrList | None = None,
+    mask: ArrayOrList | None = None,
+    resets: ArrayOrList | None = None,
+    reset_carry: CarryLike | None = None,
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
     implementation: Implementation = None,
 ) -> tuple[Carry, jax.Array]:
-    """Runs a stack of LSTM, GRU or Elman layers over sequences.
+    """Runs a stack of recurrent layers over sequences.
 
     Args:
         spec: The stack.
         params: Its parameters, from `init`, or as one vector from `to_flat`.
         inputs: `[*batch, time, features]`, with any number of batch axes. What a skipped step
-            holds, NaN included, reaches no result and no gradient.
-        carry: The state before the first step. Zeros by default.
+            holds, NaN included, reaches no result and no gradient. Integers and booleans take the
+            parameters' type.
+        carry: The state before the first step. That of `zero_carry` by default.
         seq_lengths: Real steps in each row, `[*batch]`. Later steps are skipped.
         mask: False where a step is skipped, `[*batch, time]`. It may have holes.
-        resets: True where a new sequence starts from a zero carry, `[*batch, time]`.
+        resets: True where a new sequence starts, `[*batch, time]`.
+        reset_carry: The state that a reset restores, which is that of `zero_carry` by default. Its
+            leaves broadcast to the carry's, and a None leaf is left alone.
         time_major: Whether time is the first axis of `inputs`, `mask`, `resets` and the outputs.
         dropout_key: Turns on the spec's dropout between layers.
         checkpoint_every: Keeps one carry every so many steps for gradients; recomputes the rest.
@@ -50,22 +59,31 @@ def rnn(
     Returns:
         The carry after the last step run, and the last layer's output at every step,
         `[*batch, time, spec.output_size]`, which is zero at skipped steps.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_rnn
+        >>> spec = jax_rnn.LSTMSpec(input_size=3, hidden_size=8, num_layers=2)
+        >>> params = jax_rnn.init(jax.random.key(0), spec)
+        >>> carry, outputs = jax_rnn.rnn(spec, params, jnp.ones((2, 5, 3)), seq_lengths=[5, 2])
+        >>> outputs.shape, bool(outputs[1, 2:].any())
+        ((2, 5, 8), False)
     """
-    call, arguments = _check_sequence_call(
-        spec, params, inputs, carry, seq_lengths, mask, resets, time_major, dropout_key,
-        checkpoint_every, implementation,
-    )  # fmt: skip
-    return dispatch.run(choice.choose(call), call, arguments)
+    carry, outputs = choice.run_stack(*check_call(
+        spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
+        dropout_key, checkpoint_every, implementation,
+    ))  # fmt: skip
+    return carry, outputs
 
 
 def step(
     spec: Spec,
-    params: Params | jax.Array,
-    carry: Carry | None,
-    x: Any,
+    params: ParamsLike,
+    carry: CarryLike | None,
+    x: Features,
     *,
-    mask: Any = None,
-    reset: Any = None,
+    mask: ArrayOrList | None = None,
+    reset: ArrayOrList | None = None,
+    reset_carry: CarryLike | None = None,
     dropout_key: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> tuple[Carry, jax.Array]:
@@ -79,40 +97,39 @@ def step(
         mask: False for rows that skip this step, `[*batch]`.
         reset: True for rows that start a new sequence here, `[*batch]`. A row that skips the step
             keeps its carry, so give the reset again at its next real step.
+        reset_carry: The state that a reset restores, as in `rnn`.
         dropout_key: Turns on dropout between layers. Use a fresh key for each call.
         implementation: None picks the fastest that serves the call. A named one runs or raises.
 
     Returns:
         The next carry, and the last layer's output, `[*batch, spec.output_size]`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_rnn
+        >>> spec = jax_rnn.GRUSpec(input_size=3, hidden_size=8)
+        >>> params, carry = jax_rnn.init(jax.random.key(0), spec), jax_rnn.zero_carry(spec, 2)
+        >>> carry, y = jax_rnn.step(spec, params, carry, jnp.ones((2, 3)), reset=[True, False])
+        >>> y.shape
+        (2, 8)
     """
-    check_spec(spec)
-    if spec.bidirectional or spec.reverse:
-        raise ValueError(
-            f"`step` cannot run a {'reverse' if spec.reverse else 'bidirectional'} spec, which "
-            "needs the whole sequence. Use `rnn`."
-        )
-    x = as_float_array("x", x)
-    if x.ndim == 0:
-        raise ValueError("`x` has shape (), but must be [*batch, features].")
-    _check_features("x", x, spec)
-    flags = (as_flags("mask", mask, x.shape[:-1]), as_flags("reset", reset, x.shape[:-1]))
-    mask, resets = (None if flag is None else flag[None] for flag in flags)
+    inputs, mask, resets = as_one_step(spec, x, mask, reset)
     carry, outputs = rnn(
-        spec, params, x[None], carry, mask=mask, resets=resets, time_major=True,
-        dropout_key=dropout_key, implementation=implementation,
+        spec, params, inputs, carry, mask=mask, resets=resets, reset_carry=reset_carry,
+        time_major=True, dropout_key=dropout_key, implementation=implementation,
     )  # fmt: skip
     return carry, outputs[0]
 
 
 def explain(
     spec: Spec,
-    params: Params | jax.Array,
-    inputs: Any,
-    carry: Carry | None = None,
+    params: ParamsLike,
+    inputs: Features,
+    carry: CarryLike | None = None,
     *,
-    seq_lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
+    seq_lengths: ArrayOrList | None = None,
+    mask: ArrayOrList | None = None,
+    resets: ArrayOrList | None = None,
+    reset_carry: CarryLike | None = None,
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
@@ -123,71 +140,103 @@ def explain(
     Returns:
         One line that starts with the implementation's name. It speaks of the device that holds
         `inputs`, or of JAX's default device.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_rnn
+        >>> spec = jax_rnn.GRUSpec(input_size=3, hidden_size=8)
+        >>> params = jax_rnn.init(jax.random.key(0), spec)
+        >>> jax_rnn.explain(spec, params, jnp.ones((2, 5, 3)), implementation="xla")
+        'xla: the scan, as asked'
     """
-    call, arguments = _check_sequence_call(
-        spec, params, inputs, carry, seq_lengths, mask, resets, time_major, dropout_key,
-        checkpoint_every, implementation,
-    )  # fmt: skip
-    return choice.explain(call, arguments.inputs)
+    return choice.explain_stack(*check_call(
+        spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
+        dropout_key, checkpoint_every, implementation,
+    ))  # fmt: skip
 
 
-def _check_features(name: str, inputs: Any, spec: Spec) -> None:
-    if inputs.shape[-1] != spec.input_size:
-        raise ValueError(
-            f"`{name}` has {inputs.shape[-1]} features (shape {inputs.shape}), but the spec has "
-            f"input_size={spec.input_size}. Put features on the last axis, or build the spec with "
-            f"input_size={inputs.shape[-1]}."
-        )
-
-
-def _check_sequence_call(
-    spec: Spec,
-    params: Any,
-    inputs: Any,
-    carry: Any,
-    seq_lengths: Any,
-    mask: Any,
-    resets: Any,
-    time_major: bool,
-    dropout_key: Any,
-    checkpoint_every: Any,
-    implementation: Any,
-) -> tuple[Call, dispatch.Arguments]:
+def as_one_step(
+    spec: Spec, x: Features, mask: ArrayOrList | None, reset: ArrayOrList | None
+) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+    """A step's arguments as the time-major inputs, mask and resets of a sequence."""
     check_spec(spec)
-    names = ("xla", "cpu", "cudnn")
-    if not (
-        implementation is None or (isinstance(implementation, str) and implementation in names)
-    ):
+    if spec.bidirectional or spec.reverse:
         raise ValueError(
-            f'`implementation` must be None, "xla", "cpu" or "cudnn", but got {implementation!r}.'
+            f"`step` runs forward only, but a {'reverse' if spec.reverse else 'bidirectional'} "
+            "`spec` needs the whole sequence. Use `rnn`."
         )
-    params = check_flat(spec, params, "params") if is_flat(params) else check_params(spec, params)
-    inputs, time_major = as_float_array("inputs", inputs), as_flag("time_major", time_major)
-    if inputs.ndim < 2:
+    array = as_features("x", x)
+    if array.ndim == 0:
+        raise ValueError("`x` has shape (), but must be [*batch, features].")
+    _check_width("x", array.shape, spec)
+    flags = (as_flags("mask", mask, array.shape[:-1]), as_flags("reset", reset, array.shape[:-1]))
+    return jax.tree.map(lambda leaf: leaf[None], (array, *flags))
+
+
+def _check_width(name: str, shape: Shape, spec: Spec) -> None:
+    if shape[-1] != spec.input_size:
         raise ValueError(
-            f"`inputs` has shape {inputs.shape}, but must be [*batch, time, features]. "
+            f"`{name}` has shape {shape}, so {shape[-1]} features, but the spec has "
+            f"input_size={spec.input_size}. Put features on the last axis, or build the spec with "
+            f"input_size={shape[-1]}."
+        )
+
+
+def check_call(
+    spec: Spec,
+    params: ParamsLike,
+    inputs: Features,
+    carry: CarryLike | None,
+    seq_lengths: ArrayOrList | None,
+    mask: ArrayOrList | None,
+    resets: ArrayOrList | None,
+    reset_carry: CarryLike | None,
+    time_major: bool,
+    dropout_key: jax.Array | None,
+    checkpoint_every: int | None,
+    implementation: Implementation,
+    options: Options = Options(),  # noqa: B008  It is frozen.
+    norms: PyTree = None,
+) -> tuple[Call, Arguments]:
+    """Checks the arguments of `rnn`, and sorts them into what is static and what is not."""
+    check_spec(spec)
+    choice.check_implementation(implementation)
+    weights = check_flat(spec, params, "params") if is_flat(params) else check_params(spec, params)
+    x, time_major = as_features("inputs", inputs), as_flag("time_major", time_major)
+    if x.ndim < 2:
+        raise ValueError(
+            f"`inputs` has shape {x.shape}, but must be [*batch, time, features]. "
             "For a single step, use `step`."
         )
-    _check_features("inputs", inputs, spec)
-    leading = inputs.shape[:-1]
+    _check_width("inputs", x.shape, spec)
+    leading = x.shape[:-1]
     steps, batch_shape = (leading[0], leading[1:]) if time_major else (leading[-1], leading[:-1])
+    state = None if carry is None else check_carry(spec, carry, batch_shape)
+    dtype = _promote(weights, x, norms)
+    state_dtype = _promote(np.zeros((), dtype), np.float32(0), state)
+    fresh, resets_partly = None, False
+    if reset_carry is not None:
+        types = state or jax.eval_shape(lambda: zero_carry(spec, batch_shape, state_dtype))
+        given = tuple(check_cell_count("reset_carry", reset_carry, spec, "zero_carry"))
+        fresh = as_reset_carry(tuple(map(_like_named, given, types)), types)
+        resets_partly = len(jax.tree.leaves(fresh)) < len(jax.tree.leaves(types))
     key = None if dropout_key is None else as_key("dropout_key", dropout_key)
-    arguments = dispatch.Arguments(
-        params=params,
-        inputs=inputs,
-        carry=None if carry is None else check_carry(spec, carry, batch_shape),
+    arguments = Arguments(
+        params=weights,
+        inputs=x,
+        carry=state,
         lengths=as_lengths(seq_lengths, batch_shape, steps),
         mask=as_flags("mask", mask, leading),
         resets=as_flags("resets", resets, leading),
-        dropout_key=key if spec.dropout > 0 and spec.num_layers > 1 else None,
+        reset_carry=None if resets is None else fresh,
+        dropout_key=key,
+        norms=norms,
     )
-    dtype = _promote(params, inputs)
     call = Call(
         spec=spec,
         batch_shape=batch_shape,
         steps=steps,
         dtype=dtype,
-        state_dtype=_promote(np.zeros((), dtype), np.float32(0), arguments.carry),
+        state_dtype=state_dtype,
         has_lengths=seq_lengths is not None,
         has_mask=mask is not None,
         has_resets=resets is not None,
@@ -195,12 +244,21 @@ def _check_sequence_call(
         checkpoint_every=as_interval(checkpoint_every),
         precision=jax.default_matmul_precision.value,
         implementation=implementation,
+        options=options,
+        resets_partly=resets_partly and resets is not None,
     )
     return call, arguments
 
 
-def _promote(*trees: Any) -> np.dtype:
+def _like_named(given: PyTree, like: PyTree) -> PyTree:
+    """A plain pair stands for a named tuple such as `LSTMCarry`, as it does in `carry`."""
+    plain = hasattr(like, "_make") and isinstance(given, tuple | list) and len(given) == len(like)
+    return like._make(given) if plain else given
+
+
+def _promote(*trees: PyTree) -> np.dtype:
     # Without x64, NumPy's float64 counts as float32, as it does everywhere in JAX.
-    dtypes = {jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(trees)}
+    floats = filter(is_float, jax.tree.leaves(trees))
+    dtypes = {jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in floats}
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*dtypes)
+        return jnp.result_type(*dtypes or [np.float32])

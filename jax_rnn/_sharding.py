@@ -1,20 +1,16 @@
 """The sharding that JAX keeps in an array's type: varying axes and explicit meshes."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
+from jax_rnn import _compat
+
 Tree = TypeVar("Tree")
-
-
-def _varying_axes(array: Any) -> frozenset[str]:
-    aval = jax.typeof(array)
-    if hasattr(aval, "manual_axis_type"):
-        return frozenset(aval.manual_axis_type.varying)
-    return frozenset(getattr(aval, "vma", ()))
 
 
 def vary_like(tree: Tree, *others: Any) -> Tree:
@@ -22,32 +18,58 @@ def vary_like(tree: Tree, *others: Any) -> Tree:
 
     A scan's carry needs this to keep its type, and shared weights to have their gradients summed.
     """
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(others)))
+    axes = frozenset().union(*map(_compat.varying_axes, jax.tree.leaves(others)))
 
     def vary(leaf: Any) -> Any:
-        missing = tuple(sorted(axes - _varying_axes(leaf)))
-        if not missing:
-            return leaf
-        if hasattr(lax, "pcast"):
-            return lax.pcast(leaf, missing, to="varying")
-        return getattr(lax, "pvary")(leaf, missing)  # noqa: B009  Only older JAX has it.
+        missing = tuple(sorted(axes - _compat.varying_axes(leaf)))
+        return _compat.make_varying(leaf, missing) if missing else leaf
 
     return jax.tree.map(vary, tree)
 
 
 def explicit_axes(array: Any) -> tuple[Any, ...]:
     """For each axis of `array`, the explicit mesh axes that split it, or None."""
-    spec = tuple(jax.typeof(array).sharding.spec)
+    spec = _compat.partitions(jax.typeof(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
+
+
+def laid_out_like(tree: Tree, x: Any) -> Tree:
+    """Spreads `[*batch, ...]` leaves over devices like the rows of `x`, `[*batch, any]`."""
+    concrete = not isinstance(x, jax.core.Tracer)
+    sharding = getattr(x, "sharding", None) if concrete else None
+    if any(explicit_axes(x)) and sharding is None:
+        sharding = jax.typeof(x).sharding
+    if isinstance(sharding, jax.NamedSharding):
+        rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[: x.ndim - 1]))
+        tree = jax.device_put(tree, rows) if concrete else jax.sharding.reshard(tree, rows)
+    return vary_like(tree, x)
 
 
 def zeros_for(x: Any, features: int, dtype: Any) -> jax.Array:
     """Zeros of shape `[*batch, features]`, laid out over devices like `x`, `[*batch, any]`."""
-    shape = (*x.shape[:-1], features)
-    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-    if any(explicit_axes(x)) and sharding is None:
-        sharding = jax.typeof(x).sharding
-    if isinstance(sharding, jax.NamedSharding):
-        rows = PartitionSpec(*tuple(sharding.spec)[: x.ndim - 1])
-        return vary_like(jnp.zeros(shape, dtype, device=sharding.update(spec=rows)), x)
-    return vary_like(jnp.zeros(shape, dtype), x)
+    return laid_out_like(jnp.zeros((*x.shape[:-1], features), dtype), x)
+
+
+def laid_out_as(
+    function: Callable[..., jax.Array], like: jax.Array, axes: tuple[Any, ...]
+) -> Callable[..., jax.Array]:
+    """States how the result is split, for a function whose explicit sharding JAX cannot infer."""
+    if not any(explicit_axes(like)):
+        return function
+    sharding = jax.typeof(like).sharding.update(spec=PartitionSpec(*axes))
+    return jax.sharding.auto_axes(function, out_sharding=sharding)
+
+
+def type_without_axis(array: jax.Array, axis: int) -> Any:
+    """The type of one slice of `array`, with its sharding, though there be no slice."""
+    aval, keep = jax.typeof(array), [n for n in range(array.ndim) if n != axis]
+    spec = PartitionSpec(*(explicit_axes(array)[n] for n in keep))
+    return aval.update(
+        shape=tuple(array.shape[n] for n in keep), sharding=aval.sharding.update(spec=spec)
+    )
+
+
+def zeros_with_axis(aval: Any, axis: int, size: int) -> jax.Array:
+    """Zeros of a type with one more axis."""
+    zeros = jnp.expand_dims(ad.instantiate_zeros(ad.Zero(aval)), axis)
+    return jnp.broadcast_to(zeros, (*aval.shape[:axis], size, *aval.shape[axis:]))

@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeVar
 
 import jax
 import numpy as np
 
-Activation: TypeAlias = Callable[[jax.Array], jax.Array]
+from jax_rnn._serializable import static_spec
+from jax_rnn._types import Activation
 
 
 def _concrete_scalar(name: str, value: Any) -> Any:
@@ -65,7 +67,7 @@ def _as_clip(name: str, value: Any) -> float | None:
     return bound
 
 
-def _as_function(name: str, value: Any) -> Activation | None:
+def as_function(name: str, value: Any) -> Activation | None:
     if value is not None and not (callable(value) and type(value).__hash__ is not None):
         raise TypeError(
             f"`{name}` must be None or a hashable function such as `jax.nn.sigmoid`, "
@@ -75,21 +77,31 @@ def _as_function(name: str, value: Any) -> Activation | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stack:
+class Spec:
+    """What all stacks have in common, whatever their cell.
+
+    Attributes:
+        input_size: Features of the inputs.
+        hidden_size: Units in each layer and direction.
+        num_layers: Layers in the stack.
+        bidirectional: Whether each layer also runs backward. Forward features come first.
+        reverse: Whether every layer runs backward only. Outputs stay in input order.
+        dropout: The rate between layers, applied when a call has a `dropout_key`.
+        residual: Whether a layer adds its input to its output, where the two are equally wide.
+    """
+
     input_size: int
     hidden_size: int
     num_layers: int = 1
     _: dataclasses.KW_ONLY
     bidirectional: bool = False
     reverse: bool = False
-    bias: bool = True
     dropout: float = 0.0
-
-    num_gates: ClassVar[int]
+    residual: bool = False
 
     def __post_init__(self) -> None:
         self._normalize(as_size, "input_size", "hidden_size", "num_layers")
-        self._normalize(as_flag, "bidirectional", "reverse", "bias")
+        self._normalize(as_flag, "bidirectional", "reverse", "residual")
         self._normalize(as_number, "dropout")
         if not 0 <= self.dropout <= 1:
             raise ValueError(f"`dropout` must be a probability in [0, 1], but got {self.dropout}.")
@@ -98,6 +110,36 @@ class _Stack:
                 "`bidirectional` and `reverse` are both set, but a bidirectional layer already "
                 "runs both ways. Choose one."
             )
+        self._check_options()
+        if self.residual and not any(map(self._adds_input, range(self.num_layers))):
+            raise ValueError(
+                f"`residual` is set, but no layer's input is as wide as its output: the widths are "
+                f"{self._widths()}. Add a layer, or make `input_size` equal the output's size."
+            )
+        if self.dropout > 0 and self.num_layers == 1:
+            warnings.warn(
+                f"`dropout={self.dropout}` does nothing with one layer, since it acts between "
+                "layers. Add a layer, or apply dropout to the inputs or the outputs.",
+                stacklevel=3,
+            )
+
+    def _check_options(self) -> None:
+        """Checks and normalizes the fields that a subclass adds."""
+
+    def _cell_output_size(self, input_size: int) -> int:
+        """The features of one cell's output, given those of its input."""
+        return self.carry_size
+
+    def _widths(self) -> list[int]:
+        """The features of each layer's input, and last of the stack's output."""
+        widths = [self.input_size]
+        for _ in range(self.num_layers):
+            widths.append(self.num_directions * self._cell_output_size(widths[-1]))
+        return widths
+
+    def _adds_input(self, layer: int) -> bool:
+        widths = self._widths()
+        return self.residual and widths[layer] == widths[layer + 1]
 
     def _normalize(self, convert: Callable[[str, Any], Any], *names: str) -> None:
         for name in names:
@@ -124,19 +166,27 @@ class _Stack:
         return self.num_directions * self.carry_size
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LSTMSpec(_Stack):
+class GatedSpec(Spec):
+    """A stack whose cells have `CellParams`: what cuDNN and other frameworks also know."""
+
+    bias: bool = True
+
+    num_gates: ClassVar[int]
+
+    def _check_options(self) -> None:
+        self._normalize(as_flag, "bias")
+
+
+@static_spec
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LSTMSpec(GatedSpec):
     """A stack of LSTM layers, with gates in the order i, f, g, o.
 
+    It takes the arguments of `Spec`, and these.
+
     Attributes:
-        input_size: Features of the inputs.
-        hidden_size: Units in each layer and direction.
-        num_layers: Layers in the stack.
-        bidirectional: Whether each layer also runs backward. Forward features come first.
-        reverse: Whether every layer runs backward only. Outputs stay in input order.
         bias: Whether the cells have `b_ih` and `b_hh`.
-        dropout: The rate between layers, applied when a call has a `dropout_key`.
         proj_size: Projects `h` to this many features.
         peephole: Whether the gates i, f and o also see the cell state.
         forget_bias: A constant added to the forget gate's input. It is not a parameter.
@@ -156,14 +206,14 @@ class LSTMSpec(_Stack):
 
     num_gates: ClassVar[int] = 4
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_options(self) -> None:
+        super()._check_options()
         if self.proj_size is not None:
             self._normalize(as_size, "proj_size")
         self._normalize(as_flag, "peephole")
         self._normalize(as_number, "forget_bias")
         self._normalize(_as_clip, "cell_clip", "proj_clip")
-        self._normalize(_as_function, "gate_fn", "activation_fn")
+        self._normalize(as_function, "gate_fn", "activation_fn")
         if self.proj_clip is not None and self.proj_size is None:
             raise ValueError("`proj_clip` is set, but there is no projection. Set `proj_size`.")
 
@@ -173,14 +223,15 @@ class LSTMSpec(_Stack):
         return self.hidden_size if self.proj_size is None else self.proj_size
 
 
-@jax.tree_util.register_static
+@static_spec
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GRUSpec(_Stack):
+class GRUSpec(GatedSpec):
     """A stack of GRU layers, with gates in the order r, z, n.
 
-    It takes the arguments of `LSTMSpec` from `input_size` to `dropout`, and these.
+    It takes the arguments of `Spec`, and these.
 
     Attributes:
+        bias: Whether the cells have `b_ih` and `b_hh`.
         reset_after: Whether `r` acts after the recurrent product, as in cuDNN, PyTorch and Flax,
             or on `h` before it.
         gate_fn: Replaces the sigmoid.
@@ -193,20 +244,21 @@ class GRUSpec(_Stack):
 
     num_gates: ClassVar[int] = 3
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_options(self) -> None:
+        super()._check_options()
         self._normalize(as_flag, "reset_after")
-        self._normalize(_as_function, "gate_fn", "activation_fn")
+        self._normalize(as_function, "gate_fn", "activation_fn")
 
 
-@jax.tree_util.register_static
+@static_spec
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ElmanSpec(_Stack):
+class ElmanSpec(GatedSpec):
     """A stack of plain recurrent layers.
 
-    It takes the arguments of `LSTMSpec` from `input_size` to `dropout`, and this.
+    It takes the arguments of `Spec`, and these.
 
     Attributes:
+        bias: Whether the cells have `b_ih` and `b_hh`.
         nonlinearity: `"tanh"` or `"relu"`.
     """
 
@@ -214,22 +266,23 @@ class ElmanSpec(_Stack):
 
     num_gates: ClassVar[int] = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_options(self) -> None:
+        super()._check_options()
         if not isinstance(self.nonlinearity, str) or self.nonlinearity not in ("tanh", "relu"):
             raise ValueError(
                 f'`nonlinearity` must be "tanh" or "relu", but got {self.nonlinearity!r}.'
             )
 
 
-Spec: TypeAlias = LSTMSpec | GRUSpec | ElmanSpec
+SpecT = TypeVar("SpecT", bound=Spec)
 
 
-def check_spec(spec: Any, *, symbolic: bool = False) -> None:
+def check_spec(spec: object, *, symbolic: bool = False) -> None:
     """Raises unless `spec` is a spec, with concrete sizes unless `symbolic`."""
     if not isinstance(spec, Spec):
         raise TypeError(
-            f"`spec` must be an LSTMSpec, GRUSpec or ElmanSpec, but got {type(spec).__name__}."
+            f"`spec` must be a spec, such as an LSTMSpec or a CustomSpec, but got "
+            f"{type(spec).__name__}."
         )
     for name in () if symbolic else ("input_size", "hidden_size", "num_layers", "proj_size"):
         if jax.export.is_symbolic_dim(size := getattr(spec, name, 0)):
@@ -239,10 +292,15 @@ def check_spec(spec: Any, *, symbolic: bool = False) -> None:
             )
 
 
-def layer_spec(spec: Spec, layer: int) -> Spec:
-    """One layer of the stack, as a stack of its own."""
-    input_size = spec.input_size if layer == 0 else spec.output_size
-    return dataclasses.replace(spec, input_size=input_size, num_layers=1, dropout=0.0)
+def cell_input_sizes(spec: Spec) -> list[int]:
+    """The features of each cell's input."""
+    return [width for width in spec._widths()[:-1] for _ in range(spec.num_directions)]
+
+
+def layer_spec(spec: SpecT, layer: int) -> SpecT:
+    """One layer's cells, as a stack of their own."""
+    size = spec._widths()[layer]
+    return dataclasses.replace(spec, input_size=size, num_layers=1, dropout=0.0, residual=False)
 
 
 def runs_backward(spec: Spec, direction: int) -> bool:

@@ -5,7 +5,7 @@ an old closure the weights that it had at its first call.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -41,6 +41,11 @@ class Traced:
         return jax.tree.unflatten(self.out_tree, results)
 
     @property
+    def can_be_kept(self) -> bool:
+        """Whether a later trace can equal this one, and it holds no rule that may hold a tracer."""
+        return not self._derivatives or not any(map(_has_own_rule, _all_equations(self.jaxpr)))
+
+    @property
     def result_types(self) -> PyTree:
         """The abstract values of the results."""
         return jax.tree.unflatten(self.out_tree, [var.aval for var in self.jaxpr.outvars])
@@ -62,6 +67,17 @@ def trace(
     return Traced(closed, jax.tree.structure(arguments), types, derivatives), list(closed.consts)
 
 
+def _all_equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in _compat.jaxprs_in_params(eqn.params):
+            yield from _all_equations(inner)
+
+
+def _has_own_rule(eqn: Any) -> bool:
+    return bool(_compat.rule_names(eqn)) and not _compat.has_stock_rule(eqn)
+
+
 def has_tracers(tree: PyTree) -> bool:
     """Whether a transformation is following any leaf."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -69,10 +85,10 @@ def has_tracers(tree: PyTree) -> bool:
 
 def call_cached(function: Callable[..., Result], *arguments: PyTree) -> Result:
     """Calls `function` on pytrees of arrays. An eager call compiles only what is new."""
-    if has_tracers(arguments) or jax.config.jax_disable_jit:
+    if has_tracers(arguments) or _compat.is_on("jax_disable_jit"):
         return function(*arguments)
     traced, constants = trace(function, *arguments)
-    run = traced if has_tracers(constants) else compiled(traced)
+    run = compiled(traced) if traced.can_be_kept else traced
     return run(constants, *arguments)
 
 
@@ -124,7 +140,7 @@ def _describe_jaxpr(jaxpr: Any, derivatives: bool) -> Hashable:
 
     def equation(eqn: Any) -> Hashable:
         # Custom derivatives are new closures in each trace, and matter only when they are used.
-        ignored = () if derivatives and not _compat.has_stock_rule(eqn) else _compat.rule_names(eqn)
+        ignored = () if derivatives and _has_own_rule(eqn) else _compat.rule_names(eqn)
         params = [item for item in eqn.params.items() if item[0] not in ignored]
         return eqn.primitive, _describe(params, derivatives), *map(name, eqn.invars + eqn.outvars)
 

@@ -11,6 +11,8 @@ Shape: TypeAlias = tuple[int, ...]
 # Containers of arrays, nested in any way. Python's types cannot say more about those.
 PyTree: TypeAlias = Any
 
+TreeDef: TypeAlias = Any  # JAX has no name for it that a type checker follows.
+
 # Lengths and flags may also be written as lists.
 ArrayOrList: TypeAlias = ArrayLike | Sequence["ArrayOrList"]
 

@@ -1,163 +1,292 @@
 """The layers' contract for a cell of the user's own."""
 
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_rnn._checks import Shape, as_array, as_flags, as_interval, as_lengths
+from jax_rnn import _compat, _tracing
+from jax_rnn._backends import choice
+from jax_rnn._checks import as_flags, as_interval, as_key, as_lengths
+from jax_rnn._engine import loop, time
+from jax_rnn._engine.devices import on_each_platform
+from jax_rnn._engine.loop import Arrays, Loop
+from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._spec import as_flag, as_size
-from jax_rnn._time import Cell, in_chunks, real_steps, restarts, scan_steps
+from jax_rnn._trees import (
+    as_arrays,
+    as_next_carry,
+    as_padding,
+    as_pair,
+    as_reset_carry,
+    check_batch_axes,
+)
+from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
+
+State = TypeVar("State")
+Output = TypeVar("Output")
+
+_ADVICE = "Check `batch_ndim` and `time_major`."
 
 
 def unroll(
-    cell: Cell,
-    carry: Any,
-    inputs: Any,
+    cell: Callable[..., tuple[State, Output]],
+    carry: State,
+    inputs: PyTree,
     *,
-    seq_lengths: Any = None,
-    mask: Any = None,
-    resets: Any = None,
-    reset_carry: Any = None,
+    seq_lengths: ArrayOrList | None = None,
+    mask: ArrayOrList | None = None,
+    resets: ArrayOrList | None = None,
+    reset_carry: PyTree = None,
     batch_ndim: int = 1,
     time_major: bool = False,
     reverse: bool = False,
     checkpoint_every: int | None = None,
-) -> tuple[Any, Any]:
-    """Runs your own cell over time, with the padding and reset rules of `rnn`.
+    key: jax.Array | None = None,
+    length: int | None = None,
+    padding_value: PyTree = 0,
+    implementation: Implementation = None,
+) -> tuple[State, Output]:
+    """Runs your own cell over time, compiled, with the padding and reset rules of `rnn`.
 
     Args:
         cell: `cell(carry, x) -> (carry, y)` over any pytrees whose leaves have the batch first.
-            A skipped step shows it zeros for `x`, so it must be finite there.
+            It may close over its weights.
         carry: The state before the first step.
-        inputs: A pytree of `[*batch, time, ...]` arrays.
+        inputs: A pytree of `[*batch, time, ...]` arrays, or None with `length`.
         seq_lengths: Real steps in each row, `[*batch]`.
         mask: False where a step is skipped, `[*batch, time]`.
         resets: True where a new sequence starts, `[*batch, time]`.
-        reset_carry: The state that a reset restores. Its leaves broadcast to the carry's.
-            Zeros by default.
+        reset_carry: The state that a reset restores. Its leaves broadcast to the carry's, and a
+            None leaf is left alone. By default zeros, with typed PRNG keys left alone.
         batch_ndim: How many batch axes there are.
         time_major: Whether time is the first axis of `inputs`, `mask`, `resets` and the outputs.
         reverse: Whether to run from the last real step to the first. Outputs stay in input order.
         checkpoint_every: Keeps one carry every so many steps for gradients; recomputes the rest.
+        key: With a PRNG key, the cell is called as `cell(carry, x, fold_in(key, t))` at time `t`.
+        length: The number of steps, if there are no inputs.
+        padding_value: What a skipped step shows the cell for `x`: a number, or one for each part
+            of `inputs`. The cell and its gradient must be finite there.
+        implementation: None picks the fastest that serves the call. A named one runs or raises.
 
     Returns:
         The carry after the last step run, and every step's `y`, which is zero at skipped steps.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn
+        >>> def running_sum(total, x):
+        ...     return total + x, total + x
+        >>> x = jnp.array([[1.0, 2.0, 3.0, 4.0]])
+        >>> jax_rnn.unroll(running_sum, jnp.zeros(1), x, resets=[[0, 0, 1, 0]])[1].tolist()
+        [[1.0, 3.0, 3.0, 7.0]]
     """
+    layout, step, given = _check(
+        cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
+        reverse, checkpoint_every, key, length, padding_value, implementation,
+    )  # fmt: skip
+    if _compat.is_on("jax_disable_jit") and implementation in (
+        None,
+        "xla",
+    ):  # The cell sees numbers.
+        axis = len(layout.batch_shape)
+        arguments = given.carry, layout.steps_of(given), given.rules
+        final, outputs = time.scan_steps(step, *arguments, backward=layout.reverse, axis=axis)
+        return final, time.move_axis(outputs, axis, layout.time_axis)
+    traced, given = _trace(layout, step, given, implementation)
+    program = _Program(layout, traced, tuple(choice.routes(implementation, None).items()))
+    run = _tracing.compiled(program) if traced.cell.can_be_kept else program
+    return run(given)
+
+
+def explain_unroll(
+    cell: Callable[..., tuple[State, Output]],
+    carry: State,
+    inputs: PyTree,
+    *,
+    seq_lengths: ArrayOrList | None = None,
+    mask: ArrayOrList | None = None,
+    resets: ArrayOrList | None = None,
+    reset_carry: PyTree = None,
+    batch_ndim: int = 1,
+    time_major: bool = False,
+    reverse: bool = False,
+    checkpoint_every: int | None = None,
+    key: jax.Array | None = None,
+    length: int | None = None,
+    padding_value: PyTree = 0,
+    implementation: Implementation = None,
+) -> str:
+    """Says which implementation `unroll` runs for these arguments, and why not a faster one.
+
+    Returns:
+        One line that starts with the implementation's name. If the cell cannot be compiled, it
+        names the operation and your line of code.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn
+        >>> def cell(h, x):
+        ...     return jnp.sort(h + x), h
+        >>> jax_rnn.explain_unroll(cell, jnp.zeros((2, 3)), jnp.ones((2, 5, 3))).split(",")[0]
+        'xla: the scan'
+    """
+    layout, step, given = _check(
+        cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
+        reverse, checkpoint_every, key, length, padding_value, implementation,
+    )  # fmt: skip
+    way = choice.route_for(implementation, None, next(iter(jax.tree.leaves((inputs, carry))), None))
+    traced, given = _trace(layout, step, given, implementation)
+    lines = []
+    jax.eval_shape(
+        lambda g: lines.append(choice.compile_loop(way, traced, layout.arrays(g))), given
+    )
+    return lines[0][1]
+
+
+class _Given(NamedTuple):
+    """The checked arrays, in the user's layout."""
+
+    carry: PyTree
+    inputs: PyTree
+    lengths: jax.Array | None
+    mask: jax.Array | None
+    resets: jax.Array | None
+    rules: Rules
+    constants: list[jax.Array]  # What the cell closes over, once it has been traced.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    batch_shape: Shape
+    steps: int
+    time_axis: int
+    reverse: bool
+    checkpoint_every: int | None
+    is_timed: bool  # Whether the loop needs the steps' numbers.
+
+    def steps_of(self, given: _Given) -> Steps:
+        axis = len(self.batch_shape)
+        timed = given.inputs, given.mask, given.resets
+        inputs, mask, resets = time.move_axis(timed, self.time_axis, axis)
+        real = time.real_steps(given.lengths, mask, self.steps)
+        restart = None if resets is None else time.restarts(resets, real, backward=self.reverse)
+        shape = (1,) * axis + (self.steps,)
+        numbers = lax.broadcasted_iota(jnp.int32, shape, axis) if self.is_timed else None
+        return Steps(inputs, real, restart, numbers)
+
+    def arrays(self, given: _Given) -> Arrays:
+        return Arrays(given.constants, given.carry, self.steps_of(given), given.rules)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A whole call as a function of its arrays. An equal one need not be compiled again."""
+
+    layout: _Layout
+    traced: Loop
+    routes: tuple[tuple[str, choice.Route], ...]
+
+    def __call__(self, given: _Given) -> tuple[PyTree, PyTree]:
+        layout, arrays = self.layout, self.layout.arrays(given)
+        scan = functools.partial(loop.scan, self.traced)
+        runs = {
+            p: choice.compile_loop(way, self.traced, arrays)[0] or scan for p, way in self.routes
+        }
+
+        def run(whole: loop.RunLoop, arrays: Arrays) -> tuple[PyTree, PyTree]:
+            size = layout.checkpoint_every
+            return loop.in_chunks(whole, self.traced, arrays, size=size, recompute=True)
+
+        final, outputs = on_each_platform(runs, run, arrays)
+        return final, time.move_axis(outputs, len(layout.batch_shape), layout.time_axis)
+
+
+def _trace(
+    layout: _Layout, step: time.TimedStep, given: _Given, implementation: Implementation
+) -> tuple[Loop, _Given]:
+    carry = loop.as_loop_carry(given.carry, given._replace(rules=Rules()))
+    cell, constants = loop.trace_cell(
+        step, carry, given.inputs, layout.time_axis, layout.is_timed, given
+    )
+    time_major = layout.time_axis == 0
+    precision = jax.default_matmul_precision.value
+    traced = Loop(cell, layout.batch_shape, layout.reverse, time_major, implementation, precision)
+    return traced, given._replace(carry=carry, constants=constants)
+
+
+def _check(
+    cell: Callable[..., PyTree],
+    carry: PyTree,
+    inputs: PyTree,
+    seq_lengths: ArrayOrList | None,
+    mask: ArrayOrList | None,
+    resets: ArrayOrList | None,
+    reset_carry: PyTree,
+    batch_ndim: int,
+    time_major: bool,
+    reverse: bool,
+    checkpoint_every: int | None,
+    key: jax.Array | None,
+    length: int | None,
+    padding_value: PyTree,
+    implementation: Implementation,
+) -> tuple[_Layout, time.TimedStep, _Given]:
     if not callable(cell):
         raise TypeError(f"`cell` must be a function (carry, x) -> (carry, y), but got {cell!r}.")
+    choice.check_implementation(implementation)
     batch_ndim = as_size("batch_ndim", batch_ndim, least=0)
     time_axis = 0 if as_flag("time_major", time_major) else batch_ndim
-    reverse, checkpoint_every = as_flag("reverse", reverse), as_interval(checkpoint_every)
-    inputs, carry = _as_arrays("inputs", inputs), _as_arrays("carry", carry)
+    inputs, carry = as_arrays("inputs", inputs), as_arrays("carry", carry)
+    leading = _leading_shape(inputs, carry, length, batch_ndim, time_axis)
+    steps, batch_shape = leading[time_axis], leading[:time_axis] + leading[time_axis + 1 :]
+    check_batch_axes("inputs", inputs, leading, _ADVICE)
+    check_batch_axes("carry", carry, batch_shape, _ADVICE)
+    fresh = None if reset_carry is None else as_reset_carry(reset_carry, carry)
+    given = _Given(
+        carry,
+        inputs,
+        as_lengths(seq_lengths, batch_shape, steps),
+        as_flags("mask", mask, leading),
+        as_flags("resets", resets, leading),
+        Rules(None if resets is None else fresh, as_padding(padding_value, inputs)),
+        [],
+    )
+    key = None if key is None else as_key("key", key)
+
+    def step(state: PyTree, x: PyTree, number: jax.Array | None) -> tuple[PyTree, PyTree]:
+        keys = [] if key is None else [jax.random.fold_in(key, number)]  # type: ignore[arg-type]
+        # The copy keeps `state` whole if the cell updates its containers in place.
+        new, y = as_pair(cell(jax.tree.map(lambda a: a, state), x, *keys), function="cell")
+        new, y = as_next_carry(new, state, function="cell"), as_arrays("y", y)
+        check_batch_axes("y", y, batch_shape, "Each output of `cell` needs the batch axes first.")
+        return new, y
+
+    is_timed = key is not None or not jax.tree.leaves(inputs)
+    reverse, every = as_flag("reverse", reverse), as_interval(checkpoint_every)
+    return _Layout(batch_shape, steps, time_axis, reverse, every, is_timed), step, given
+
+
+def _leading_shape(
+    inputs: PyTree, carry: PyTree, length: int | None, batch_ndim: int, time_axis: int
+) -> Shape:
+    """The batch and time axes, in the user's order."""
+    length = None if length is None else as_size("length", length, least=0)
     if not jax.tree.leaves(inputs):
-        raise ValueError("`inputs` holds no array, so there is no time axis to run over.")
+        if length is None:
+            raise ValueError("`inputs` holds no array, so pass `length`, the number of steps.")
+        batch = next((leaf.shape[:batch_ndim] for leaf in jax.tree.leaves(carry)), ())
+        if len(batch) < batch_ndim:
+            raise ValueError(f"Without `inputs`, `carry` must show the batch axes. {_ADVICE}")
+        return (*batch[:time_axis], length, *batch[time_axis:])
     leading = jax.tree.leaves(inputs)[0].shape[: batch_ndim + 1]
     if len(leading) <= batch_ndim:
         raise ValueError(
             f"`inputs` has shape {leading}, but needs {batch_ndim} batch axes and a time axis. "
             "Set `batch_ndim` to the number of batch axes."
         )
-    steps, batch_shape = leading[time_axis], leading[:time_axis] + leading[time_axis + 1 :]
-    _check_leading("inputs", inputs, leading)
-    _check_leading("carry", carry, batch_shape)
-    if reset_carry is not None:
-        reset_carry = _like_carry(_as_arrays("reset_carry", reset_carry), carry)
-
-    def move(tree: Any, source: int, destination: int) -> Any:
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
-
-    mask = move(as_flags("mask", mask, leading), time_axis, -1)
-    resets = move(as_flags("resets", resets, leading), time_axis, -1)
-    real = real_steps(as_lengths(seq_lengths, batch_shape, steps), mask, steps)
-    restart = None if resets is None else restarts(resets, real, backward=reverse)
-
-    def checked_cell(state: Any, x: Any) -> tuple[Any, Any]:
-        result = cell(state, x)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"`cell` must return (carry, y), but gave {type(result).__name__}.")
-        y = _as_arrays("y", result[1])
-        _check_leading("y", y, batch_shape)
-        return _as_next_carry(result[0], state), y
-
-    def run(state: Any, chunk: Any) -> tuple[Any, Any]:
-        xs, real, restart = chunk
-        return scan_steps(checked_cell, state, xs, real, restart, reset_carry, backward=reverse)
-
-    xs = (move(inputs, time_axis, 0), move(real, -1, 0), move(restart, -1, 0))
-    carry, outputs = in_chunks(run, carry, xs, size=checkpoint_every, backward=reverse)
-    return carry, move(outputs, 0, time_axis)
-
-
-def _as_arrays(name: str, tree: Any) -> Any:
-    def convert(path: Any, leaf: Any) -> jax.Array:
-        if isinstance(leaf, jax.Array):  # PRNG keys among them.
-            return leaf
-        return jnp.asarray(as_array(name + jax.tree_util.keystr(path), leaf))
-
-    return jax.tree.map_with_path(convert, tree)
-
-
-def _check_leading(name: str, tree: Any, leading: Shape) -> None:
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if leaf.shape[: len(leading)] != leading:
-            raise ValueError(
-                f"`{name}{jax.tree_util.keystr(path)}` has shape {leaf.shape}, but must start with "
-                f"{leading}, as the inputs do. Check `batch_ndim` and `time_major`."
-            )
-
-
-def _check_structure(name: str, tree: Any, carry: Any) -> None:
-    structure: Any = jax.tree.structure(tree)
-    if structure != jax.tree.structure(carry):
-        raise TypeError(
-            f"{name} has the structure {structure}, but `carry` has {jax.tree.structure(carry)}."
-        )
-
-
-def _like_carry(reset_carry: Any, carry: Any) -> Any:
-    _check_structure("`reset_carry`", reset_carry, carry)
-
-    def broadcast(path: Any, leaf: jax.Array, like: jax.Array) -> jax.Array:
-        if leaf.dtype != like.dtype:
-            if not _widens_or_rounds(leaf.dtype, like.dtype):
-                raise TypeError(
-                    f"`reset_carry{jax.tree_util.keystr(path)}` has type {leaf.dtype}, which the "
-                    f"carry's {like.dtype} cannot hold. Give both the same type."
-                )
-            leaf = leaf.astype(like.dtype)
-        try:
-            return jnp.broadcast_to(leaf, like.shape)
-        except ValueError:
-            raise ValueError(
-                f"`reset_carry{jax.tree_util.keystr(path)}` has shape {leaf.shape}, which does not "
-                f"broadcast to the carry's {like.shape}."
-            ) from None
-
-    return jax.tree.map_with_path(broadcast, reset_carry, carry)
-
-
-def _widens_or_rounds(source: Any, target: Any) -> bool:
-    """Whether a cast stays within its kind of number, or goes up to a more general one."""
-    kinds = (jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating)
-    return any(
-        jnp.issubdtype(source, kind) and jnp.issubdtype(target, wider)
-        for index, kind in enumerate(kinds)
-        for wider in kinds[index:]
-    )
-
-
-def _as_next_carry(new: Any, old: Any) -> Any:
-    """Returns the cell's new carry in the types of the old one."""
-    _check_structure("The carry that `cell` returns", new, old)
-
-    def convert(path: Any, leaf: jax.Array, like: jax.Array) -> jax.Array:
-        floats = all(jnp.issubdtype(a.dtype, jnp.floating) for a in (leaf, like))
-        if leaf.shape != like.shape or not (floats or leaf.dtype == like.dtype):
-            raise ValueError(
-                f"`cell` turned `carry{jax.tree_util.keystr(path)}` from {like.dtype} {like.shape} "
-                f"into {leaf.dtype} {leaf.shape}. A carry must keep its shape and kind of type."
-            )
-        return leaf.astype(like.dtype) if floats else leaf
-
-    return jax.tree.map_with_path(convert, _as_arrays("carry", new), old)
+    if length not in (None, leading[time_axis]):
+        raise ValueError(f"`length` is {length}, but `inputs` has {leading[time_axis]} steps.")
+    return leading

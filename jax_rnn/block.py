@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import Shape, as_array, as_float_array
+from jax_rnn._checks import as_array, as_float_array
 from jax_rnn._params import CellParams
 from jax_rnn._sharding import zeros_for
 from jax_rnn._spec import GRUSpec, LSTMSpec, as_flag, as_number
-from jax_rnn._time import Cell
+from jax_rnn._types import Shape, StepFn
 from jax_rnn._unroll import unroll
 from jax_rnn.cells import gru_gates, lstm_gates
 
@@ -208,7 +208,7 @@ def _lstm(
     forget_bias: float,
     cell_clip: float | None,
     use_peephole: bool,
-) -> tuple[Cell, tuple[Array, ...]]:
+) -> tuple[StepFn, tuple[Array, ...]]:
     """Checks the LSTM's arguments. Returns a cell that outputs every gate, and its first carry."""
     (batch, width), units = x.shape[-2:], _count_units("w", w, gates=4)
     w, b = _as_operand("w", w, (width + units, 4 * units), x), _as_operand("b", b, (4 * units,), x)

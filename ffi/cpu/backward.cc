@@ -52,6 +52,7 @@ class BackwardStream {
         d_parameters_(d_parameters),
         d_inputs_(buffers.d_inputs[stream.direction]),
         factors_(buffers.factors[stream.direction]),
+        d_reset_(buffers.d_reset[stream.direction]),
         zeros_(zeros),
         sums_(plan.gates * layer_.hidden),
         sums_stride_(SpreadStride(sums_)) {}
@@ -167,6 +168,8 @@ class BackwardStream {
       const int64_t at = cohort.row(r) * layer_.hidden + units.first;
       CopyPadded(d_final.h + at, units, s.d_h + r * units.padded);
       if (d_final.c) CopyPadded(d_final.c + at, units, s.d_c + r * units.padded);
+      if (d_reset_.h) std::fill_n(d_reset_.h + at, units.count, 0.0f);
+      if (d_reset_.c) std::fill_n(d_reset_.c + at, units.count, 0.0f);
     }
     if (factors_ && &s == spaces_) {
       cohort.ZeroSkipped(factors_, FactorsWidth(layer_), 0, FactorsWidth(layer_));
@@ -190,7 +193,10 @@ class BackwardStream {
   }
 
   const float* PreviousH(const Cohort& cohort, int r, int64_t k) const {
-    if (cohort.Restarts(r, k)) return zeros_;
+    if (cohort.Restarts(r, k)) {
+      const float* const reset = layer_.reset[stream_.direction].h;
+      return reset ? reset + cohort.row(r) * layer_.hidden : zeros_;
+    }
     if (k == 0) return layer_.initial[stream_.direction].h + cohort.row(r) * layer_.hidden;
     return buffers_.outputs + OutputOffset(cohort, r, cohort.Time(r, k - 1));
   }
@@ -241,8 +247,14 @@ class BackwardStream {
                  layer_.hidden, layer_.cell == Cell::kGru ? s.d_h : nullptr, s.d_h, k % 2 == 1);
     for (int r = 0; layer_.restarts && r < rows; ++r) {
       if (!cohort.Restarts(r, k)) continue;
-      std::fill_n(s.d_h + r * s.units().padded, s.units().padded, 0.0f);
-      std::fill_n(s.d_c + r * s.units().padded, s.units().padded, 0.0f);
+      const Span& units = s.units();
+      auto divert = [&](float* from, float* to) {
+        const int64_t at = cohort.row(r) * layer_.hidden + units.first;
+        if (to) plan_.kernels.add_rows(from, 1, 0, units.count, to + at);
+        std::fill_n(from, units.padded, 0.0f);
+      };
+      divert(s.d_h + r * units.padded, d_reset_.h);
+      divert(s.d_c + r * units.padded, d_reset_.c);
     }
   }
 
@@ -318,6 +330,7 @@ class BackwardStream {
   const Parameters<float> d_parameters_;
   float* const d_inputs_;
   float* const factors_;
+  const State<float> d_reset_;
   const float* const zeros_;
   const int64_t sums_, sums_stride_;
 };

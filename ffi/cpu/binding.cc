@@ -3,12 +3,13 @@
 // Buffers come in the order below. Bit i of the attribute `arguments` or `results` says whether the
 // i-th is there. Shapes are those of layer.h.
 //
-//   Arguments: inputs, mask, restarts; each direction's w_ih, w_hh, b_ih, b_hh, peephole, c, h.
+//   Arguments: inputs, mask, restarts; each direction's w_ih, w_hh, b_ih, b_hh, peephole, c, h,
+//     and the c and h that a restart restores.
 //   Backward's further arguments: outputs, d_outputs, saved; each direction's d_c, d_h.
 //     It never reads c, nor the outputs of a single gated step, so those may be left out.
 //   Forward's results: outputs, saved; each direction's c, h.
 //   Backward's results: each direction's d_inputs, the five parameters' gradients, d_c, d_h,
-//   factors.
+//   factors, and the gradients of what a restart restores.
 
 #include <algorithm>
 #include <atomic>
@@ -105,6 +106,12 @@ class Buffers {
             Next("h", {l.groups, l.rows, l.hidden})};
   }
 
+  template <class Float>
+  State<Float> NextStateIfAny(const Layer& l) {
+    if (present_ & 2) return NextState<Float>(l);
+    return {Next("c", {}, Need::kAbsent), Next("h", {}, Need::kAbsent)};
+  }
+
   bool NextIsPresent() const { return present_ & 1; }
   void CheckEnd() const { Check(index_ == list_.size(), "the call", "has too many buffers"); }
 
@@ -162,6 +169,7 @@ void ReadLayer(Arguments& arguments, Need c, Layer& l) {
     l.parameters[d] =
         NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired, peephole);
     l.initial[d] = arguments.NextState<const float>(l, c);
+    l.reset[d] = arguments.NextStateIfAny<const float>(l);
   }
 }
 
@@ -193,6 +201,7 @@ void RunBackward(Layer& l, Arguments& arguments, Results& results, const Threads
         NextParameters<float>(results, l, l.groups, Need::kOptional, peephole);
     buffers.d_initial[d] = results.NextState<float>(l);
     buffers.factors[d] = results.NextSteps("factors", l, FactorsWidth(l), Need::kOptional);
+    buffers.d_reset[d] = results.NextStateIfAny<float>(l);
   }
   arguments.CheckEnd();
   results.CheckEnd();

@@ -161,8 +161,13 @@ class ForwardStream {
       std::copy_n(H(s, k, r), s.units.count, final.h + at);
       if (final.c) std::copy_n(c, s.units.count, final.c + at);
     } else if (cohort.Restarts(r, k)) {
-      std::fill_n(H(s, k, r), s.units.count, 0.0f);
-      std::fill_n(c, s.units.count, 0.0f);
+      const State<const float>& reset = layer_.reset[stream_.direction];
+      const int64_t at = cohort.row(r) * layer_.hidden + s.units.first;
+      auto restore = [&](const float* from, float* to) {
+        from ? std::copy_n(from + at, s.units.count, to) : std::fill_n(to, s.units.count, 0.0f);
+      };
+      restore(reset.h, H(s, k, r));
+      restore(reset.c, c);
     }
   }
 

@@ -11,7 +11,7 @@ namespace jax_rnn {
 
 struct Threads;
 
-// The numbers are those of jax_rnn/_backends/cpu.py.
+// The numbers are those of jax_rnn/_backends/cpu/kernel.py.
 enum class Cell { kLstm = 0, kGru = 1, kTanh = 2, kRelu = 3 };
 
 constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
@@ -52,6 +52,7 @@ struct Layer : Timeline {
   const float* inputs = nullptr;  // By step, `input` wide.
   Parameters<const float> parameters[2];
   State<const float> initial[2];
+  State<const float> reset[2];  // What a restart restores. Null for zeros.
 };
 
 constexpr int64_t FactorsWidth(const Layer& layer) {
@@ -77,6 +78,7 @@ struct BackwardBuffers {
   // What follows, up to FactorsWidth, is undefined.
   float* factors[2] = {};
   State<float> d_initial[2];
+  State<float> d_reset[2];  // Null if unwanted.
 };
 
 // No output may overlap another buffer. Both throw std::bad_alloc before any thread starts.

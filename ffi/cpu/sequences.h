@@ -78,7 +78,7 @@ class Cohort {
   int64_t time_step() const { return backward_ ? -1 : 1; }
   int64_t position_step() const { return time_step() * time_stride_; }
 
-  // Whether the k-th step starts from zeros.
+  // Whether the k-th step starts a sequence.
   bool Restarts(int r, int64_t k) const {
     return timeline_.restarts &&
            timeline_.restarts[(row(r) * timeline_.steps + Time(r, k)) * timeline_.directions +

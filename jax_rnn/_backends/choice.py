@@ -1,130 +1,182 @@
-"""Which implementation runs a call, and why."""
+"""Which backend runs a call on each platform, and why."""
 
 import functools
-import math
-import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend import backend
 
-from jax_rnn._backends import cpu, cudnn
-from jax_rnn._backends.kernel import Call, Kernel, Operands
-from jax_rnn._flat import params_size
-from jax_rnn._params import build_carry
+from jax_rnn._backends import table, xla
+from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._compiler.emitter import Emitter, Unsupported
+from jax_rnn._engine import layers, loop, stack
+from jax_rnn._engine.call import Arguments, Call
+from jax_rnn._engine.layers import Runner
+from jax_rnn._engine.loop import Arrays, Loop, RunLoop
+from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
+from jax_rnn._types import Implementation, PyTree
 
 
-class Choice(NamedTuple):
-    """The kernel for each kind of platform, with None for the scan."""
+class Route(NamedTuple):
+    """A hand-written kernel that serves the call, or else an emitter to try, or else the scan."""
 
-    on_cpu: Kernel | None
-    elsewhere: Kernel | None
-
-
-def _kernels() -> dict[str, Kernel]:
-    return {"cpu": cpu.KERNEL, "cudnn": cudnn.KERNEL}
+    kernel: LayerKernel | None = None
+    emitter: Emitter | None = None
+    reasons: tuple[str, ...] = ()  # Why nothing earlier serves it.
 
 
-@functools.cache
-def warn_once(name: str, reason: str) -> None:
-    """Tells the user that a kernel which should have run does not."""
-    warnings.warn(
-        f'jax_rnn runs the slower scan in place of its "{name}" kernel: {reason}.',
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def check_implementation(implementation: object) -> None:
+    """Raises unless `implementation` is None or a backend's name."""
+    names = [*(each.NAME for each in table.BACKENDS), "xla"]
+    if implementation is not None and not (
+        isinstance(implementation, str) and implementation in names
+    ):
+        listed = ", ".join(f'"{name}"' for name in names)
+        raise ValueError(
+            f"`implementation` must be None or one of {listed}, but got {implementation!r}."
+        )
 
 
-def cannot_run(name: str, reason: str) -> ValueError:
-    """The error for a named implementation that does not serve the call."""
-    return ValueError(
-        f'implementation="{name}" cannot run this call: {reason}. Pass implementation=None to get '
-        "the fastest one that can."
-    )
+def routes(implementation: Implementation, call: Call | None) -> dict[str, Route]:
+    """The route on each platform that this process has, with the CPU first.
+
+    Without a `call`, the cell is one that no hand-written kernel knows.
+    """
+    platforms = sorted(backend.backends(), key=lambda name: name != "cpu")
+    if implementation is not None:
+        platforms = platforms[-1:]
+    return {platform: route(implementation, call, platform, warn=True) for platform in platforms}
 
 
-def _refusal(kernel: Kernel, call: Call) -> str | None:
+def route(implementation: Implementation, call: Call | None, platform: str, *, warn: bool) -> Route:
+    """The route on one platform. Raises if a named implementation has none."""
+    if implementation == "xla":
+        return Route()
+    candidates = [
+        each
+        for each in table.BACKENDS
+        if (implementation == each.NAME if implementation else platform in each.DEFAULT_ON)
+    ]
+    reasons = [] if candidates else [f"there is no faster backend for the platform {platform}"]
+
+    def is_available(part: LayerKernel | Emitter) -> bool:
+        if reason := part.unavailable():
+            reasons.append(reason)
+            if warn and implementation is None:
+                warn_once(part.name, reason)
+        return reason is None
+
+    for each in candidates:
+        if each.KERNEL is not None and (call is not None or each.EMITTER is None):
+            if reason := _refusal(each.KERNEL, call):
+                reasons.append(reason)
+            elif is_available(each.KERNEL):
+                return Route(each.KERNEL)
+        if each.EMITTER is not None and is_available(each.EMITTER):
+            return Route(None, each.EMITTER, tuple(reasons))
+    if implementation is not None:
+        raise cannot_run(implementation, _listed(reasons))
+    return Route(reasons=tuple(reasons))
+
+
+def _listed(reasons: list[str] | tuple[str, ...]) -> str:
+    return "; and ".join(dict.fromkeys(reasons))
+
+
+def _refusal(kernel: LayerKernel, call: Call | None) -> str | None:
+    if call is None:
+        return f'the "{kernel.name}" kernel runs only the built-in cells'
     if any(map(jax.export.is_symbolic_dim, (*call.batch_shape, call.steps))):
         return "it takes no symbolic sizes"
+    if options := call.options.inside_the_loop():
+        return f"the hand-written kernel has no `{options[0]}`"
+    if call.resets_partly:
+        return "the hand-written kernel resets all of the carry"
     return kernel.refusal(call)
 
 
-def _default(kernel: Kernel, call: Call) -> Kernel | None:
-    if _refusal(kernel, call):
-        return None
-    if reason := kernel.unavailable():
-        warn_once(kernel.name, reason)
-        return None
-    return kernel
+def compile_loop(way: Route, traced: Loop, arrays: Arrays) -> tuple[RunLoop | None, str]:
+    """The compiled loop, or None for the scan, and the line for `explain`."""
+    named, reasons = traced.implementation, way.reasons
+    if way.emitter is None:
+        return None, _scan_line(reasons)
+    try:
+        compiled = way.emitter.compile(traced, arrays)
+    except Unsupported as error:
+        if named:
+            raise cannot_run(named, _listed((*reasons, str(error)))) from None
+        return None, _scan_line((*reasons, str(error)))
+    if compiled.slower and not named:
+        return None, _scan_line((*reasons, compiled.slower))
+    why = f", because {_listed(reasons)}" if reasons else ""
+    return compiled.run, f"{way.emitter.name}: {compiled.description}{why}"
 
 
-def choose(call: Call) -> Choice:
-    """Chooses among the platforms that this process has. Lowering for any other gives the scan."""
-    if call.implementation == "xla":
-        return Choice(None, None)
-    if call.implementation is not None:
-        kernel = _kernels()[call.implementation]
-        if reason := _refusal(kernel, call) or kernel.unavailable():
-            raise cannot_run(kernel.name, reason)
-        return Choice(kernel, kernel)
-    platforms = set(backend.backends())
-    on_cpu = _default(cpu.KERNEL, call) if "cpu" in platforms else None
-    if platforms == {"cpu"}:
-        return Choice(on_cpu, on_cpu)
-    elsewhere = _default(cudnn.KERNEL, call) if "cuda" in platforms else None
-    return Choice(on_cpu if "cpu" in platforms else elsewhere, elsewhere)
+def _scan_line(reasons: tuple[str, ...]) -> str:
+    return f"xla: the scan, because {_listed(reasons)}" if reasons else "xla: the scan, as asked"
 
 
-def _platform_of(inputs: Any) -> str:
-    concrete = isinstance(inputs, jax.Array) and not isinstance(inputs, jax.core.Tracer)
-    device = next(iter(inputs.devices())) if concrete else jax.default_device.value
+def _runner(way: Route, call: Call, note: Callable[[str], None] = lambda _: None) -> Runner:
+    if way.kernel is not None:
+        return way.kernel.runner(call)
+
+    def run_cell(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
+        if way.emitter is not None:
+            step = layers.reporting(call, call.cell.bind(params))
+            cell, constants = loop.trace_cell(step, carry, steps.inputs, 1, False, carry)
+            arrays = Arrays(constants, carry, steps, rules)
+            rows = jax.tree.leaves(steps)[0].shape[:1]
+            settings = call.spec.reverse, call.time_major, call.implementation, call.precision
+            compiled, line = compile_loop(way, Loop(cell, rows, *settings), arrays)
+            note(line)
+            if compiled is not None:
+                return compiled(arrays)
+        return xla.run_cell(call, params, carry, steps, rules)
+
+    return Runner(functools.partial(layers.cell_by_cell, run_cell), call.state_dtype)
+
+
+def run_stack(call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
+    """Runs a checked call on the backends that serve it."""
+    return _run_stack(tuple(routes(call.implementation, call).items()), call, arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _run_stack(ways: tuple[tuple[str, Route], ...], call: Call, arguments: Arguments) -> PyTree:
+    runners = {way[:2]: _runner(way, call) for _, way in ways}  # Equal routes share one branch.
+    return stack.run({platform: runners[way[:2]] for platform, way in ways}, call, arguments)
+
+
+def route_for(implementation: Implementation, call: Call | None, array: object) -> Route:
+    """The route on the device of `array`, or on the default one. Raises where running would."""
+    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    device = next(iter(array.devices())) if concrete else jax.default_device.value  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
         device = jax.devices(device)[0]
     clients = backend.backends().items()
-    return next((name for name, client in clients if client is device.client), device.platform)
+    platform = next((name for name, client in clients if client is device.client), device.platform)
+    way = route(implementation, call, platform, warn=False)
+    part = way.kernel or way.emitter
+    reason = None if part is None else wrong_platform(part.platform, platform)
+    if way.kernel is not None and call is not None and reason is None:
+        reason = way.kernel.distrust(call, way.kernel.operand_types(call))
+    if reason and implementation:
+        raise cannot_run(implementation, reason)
+    return Route(reasons=(reason,)) if reason else way
 
 
-def _operand_types(kernel: Kernel, call: Call) -> Operands:
-    spec, dtype = call.spec, kernel.compute_dtype(call)
-    rows = (1, max(1, math.prod(call.batch_shape)))
-    steps = (*rows, max(1, min(call.steps, kernel.max_steps or call.steps)))
-
-    def operands() -> Operands:
-        weights = kernel.pack(spec, jnp.zeros(params_size(spec), dtype))
-        return Operands(
-            jax.tree.map(lambda leaf: leaf[None], weights),
-            jnp.zeros((*steps, spec.input_size), dtype),
-            build_carry(spec, lambda size: jnp.zeros((*rows, size), dtype)),
-            jnp.zeros(steps, bool) if call.has_mask or call.has_lengths else None,
-            jnp.zeros((*steps, spec.num_directions), bool) if call.has_resets else None,
-        )
-
-    return jax.eval_shape(operands)
-
-
-def explain(call: Call, inputs: Any) -> str:
-    """One line on what runs on the device of `inputs`. Raises where running would."""
-    if call.implementation == "xla":
-        return "xla: the scan, as asked"
-    platform = _platform_of(inputs)
-    if call.implementation is not None:
-        kernel = _kernels()[call.implementation]
-    elif platform in ("cpu", "cuda"):
-        kernel = _kernels()["cpu" if platform == "cpu" else "cudnn"]
-    else:
-        return f"xla: the scan, because there is no kernel for the platform {platform}"
-    reason = _refusal(kernel, call) or kernel.unavailable() or wrong_platform(kernel, platform)
-    reason = reason or kernel.distrust(call, _operand_types(kernel, call))
-    if reason is None:
-        return f"{kernel.name}: {kernel.describe(call)}"
-    if call.implementation is not None:
-        raise cannot_run(kernel.name, reason)
-    return f"xla: the scan, because the native kernel does not serve this call: {reason}"
-
-
-def wrong_platform(kernel: Kernel, platform: str) -> str | None:
-    """Why the kernel cannot run on `platform`, or None."""
-    if platform == kernel.platform:
-        return None
-    return f"it runs on the platform {kernel.platform}, not {platform}"
+def explain_stack(call: Call, arguments: Arguments) -> str:
+    """One line on what runs on the device of the inputs."""
+    way = route_for(call.implementation, call, arguments.inputs)
+    if way.kernel is not None:
+        return f"{way.kernel.name}: {way.kernel.describe(call)}"
+    if way.emitter is None:
+        return _scan_line(way.reasons)
+    lines: list[str] = []
+    runners = {"": _runner(way, call, lines.append)}
+    jax.eval_shape(functools.partial(stack.run, runners, call), arguments)
+    first, *others = dict.fromkeys(lines or ["xla: there are no steps to run"])
+    name = first.partition(":")[0]
+    return "; other layers: ".join([first, *(s for s in others if not s.startswith(name))][:2])

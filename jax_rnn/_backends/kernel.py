@@ -1,79 +1,36 @@
-"""What a native kernel must provide to become an implementation."""
+"""What a backend must provide to run whole layers of the cells that it knows."""
 
 import abc
-import dataclasses
-from typing import Any, NamedTuple
+import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._flat import from_flat
-from jax_rnn._params import Params
+from jax_rnn._backends import xla
+from jax_rnn._cells.protocol import cast_floats
+from jax_rnn._engine import layers
+from jax_rnn._engine.call import Call
+from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
+from jax_rnn._flat import from_flat, params_size
+from jax_rnn._params import Carry, Params
 from jax_rnn._spec import Spec
+from jax_rnn._state import build_carry
+from jax_rnn._transforms import autodiff
+from jax_rnn._transforms.kernel import Kernel, Operands, Results
+from jax_rnn._types import PyTree
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """All that is static about a call.
+class LayerKernel(Kernel[Call]):
+    """A hand-written kernel. It asks which cell a call has, and refuses those it does not know.
 
-    When a call is cut into layers, directions or chunks of time, each piece gets its own `spec`
-    and `time_major`. Kernels read sizes from their operands: `batch_shape` and `steps` are the
-    user's, before any cutting, `vmap` or sharding.
+    Every float of its operands is in `compute_dtype`. `inputs` is one array, and `fixed` is what a
+    reset restores, if not zeros. Without `Call.has_mask`, each row's real steps come first.
     """
 
-    spec: Spec
-    batch_shape: tuple[int, ...]
-    steps: int
-    dtype: np.dtype  # Of the outputs.
-    state_dtype: np.dtype  # Of sums and cell states: at least float32.
-    has_lengths: bool
-    has_mask: bool
-    has_resets: bool
-    time_major: bool  # Swapping the operands' batch and time axes would cost no copy.
-    checkpoint_every: int | None
-    precision: str | None  # JAX's default matmul precision where the call was traced.
-    implementation: str | None  # What the user asked for.
-
-
-class Operands(NamedTuple):
-    """A kernel's arguments: G groups of B rows, with every float in `Kernel.compute_dtype`.
-
-    The groups come from `vmap`. The weights hold W sets, where W divides G, and group `g` uses set
-    `g // (G / W)`. Neither G, B nor T is zero.
-    """
-
-    weights: Any  # What `Kernel.pack` returned, with a leading axis W on each leaf.
-    inputs: Any  # [G, B, T, features]. Skipped steps may hold NaN.
-    carry: Any  # Leaves [G, B, features].
-    mask: Any  # [G, B, T] bool, or None. Without `Call.has_mask`, each row's real steps come first.
-    restarts: Any  # [G, B, T, directions] bool, or None: zero the carry before this real step.
-
-
-class Results(NamedTuple):
-    """What a kernel computes, or cotangents of it."""
-
-    carry: Any
-    outputs: Any  # [G, B, T, spec.output_size], zero at skipped steps.
-
-
-class Gradients(NamedTuple):
-    """Tangents or cotangents of the operands that have them. None stands for unwanted or zero."""
-
-    weights: Any
-    inputs: Any
-    carry: Any
-
-
-class Kernel(abc.ABC):
-    """A forward and backward pair. `autodiff` makes it work under every JAX transformation."""
-
-    name: str
-    platform: str  # As JAX's lowering spells it.
+    platform: str
     fuses_layers: bool = False  # Otherwise it is given one layer at a time.
     max_steps: int | None = None  # Longer sequences are given in chunks.
-    # Whether a row's residuals mean the same wherever the row stands. If not, `backward` only gets
-    # what `forward` made for the very same groups and rows, running it again if need be.
-    separable: bool = True
 
     @abc.abstractmethod
     def unavailable(self) -> str | None:
@@ -83,13 +40,6 @@ class Kernel(abc.ABC):
     def refusal(self, call: Call) -> str | None:
         """Why it does not serve the call, or None. Reads like "it has no projection"."""
 
-    def distrust(self, call: Call, operands: Operands) -> str | None:
-        """A last check while lowering, given operands' shapes: why not to run, or None.
-
-        It may compute, in a fresh thread. `explain` calls it too.
-        """
-        return None
-
     @abc.abstractmethod
     def describe(self, call: Call) -> str:
         """A few words for `explain` on what runs."""
@@ -98,40 +48,53 @@ class Kernel(abc.ABC):
     def compute_dtype(self, call: Call) -> np.dtype:
         """The type that weights, inputs and carry are cast to."""
 
-    def pack(self, spec: Spec, params: Params | jax.Array) -> Any:
+    def pack(self, spec: Spec, params: Params | jax.Array) -> PyTree:
         """Turns parameters, a tuple or a flat vector, into the kernel's weights, differentiably."""
         return params if isinstance(params, tuple) else from_flat(spec, params)
 
-    def unpack(self, spec: Spec, weights: Any) -> Params:
+    def unpack(self, spec: Spec, weights: PyTree) -> Params:
         """Parameters with which the scan, given `spec`, computes what the kernel does."""
         return weights
 
-    @abc.abstractmethod
-    def residual_types(self, call: Call, steps: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """What `forward` saves for each row, as integer arrays. Must not need a device."""
+    def runner(self, call: Call) -> Runner:
+        """The kernel, as the engine sees it."""
+        return Runner(self._run_piece, self.compute_dtype(call), self.fuses_layers, self.max_steps)
 
-    @abc.abstractmethod
-    def infer(self, call: Call, operands: Operands) -> Results:
-        """Runs forward and saves nothing. Here W equals G."""
+    def _run_piece(
+        self, call: Call, cells: Cells, carry: Carry, timed: Timed
+    ) -> tuple[Carry, Outputs]:
+        weights, fixed = self.pack(call.spec, cells.params), cells.reset_carry or None
+        operands = Operands(weights, timed.inputs, carry, timed.mask, timed.restarts, fixed)
+        final, outputs = autodiff.run(self, call, operands, call.time_major)
+        return final, Outputs(outputs)
 
-    @abc.abstractmethod
-    def forward(self, call: Call, operands: Operands) -> tuple[Results, tuple[jax.Array, ...]]:
-        """Runs forward, and also returns the residuals, each `[G, B, ...]`. Here W equals G."""
+    def define(self, call: Call, operands: Operands) -> Results:
+        given = operands.inputs.dtype
+        wide = jnp.promote_types(given, jnp.float32)
+        weights, inputs, carry, mask, restarts, fixed = cast_floats(operands, wide)
+        cells = Cells(self.unpack(call.spec, weights), fixed or ())
+        final, outputs = layers.layer_by_layer(
+            xla.run_layer, (), call, cells, carry, Timed(inputs, mask, restarts)
+        )
+        return cast_floats(Results(final, outputs.y), given)
 
-    @abc.abstractmethod
-    def backward(
-        self,
-        call: Call,
-        operands: Operands,
-        outputs: jax.Array,
-        residuals: tuple[jax.Array, ...],
-        cotangents: Results,
-        *,
-        for_weights: bool,
-        for_inputs: bool,
-    ) -> Gradients:
-        """Runs backward. `cotangents.outputs` is None for zeros, and may hold NaN at skipped steps.
+    def output_types(self, call: Call, operands: Operands) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((call.spec.output_size,), operands.inputs.dtype)
 
-        The weights' gradients have a leading axis G: one for each group. What was not asked for
-        may be None.
-        """
+    def operand_types(self, call: Call) -> Operands:
+        """The types of its operands for a whole call, which `explain` shows to `distrust`."""
+        spec, dtype = call.spec, self.compute_dtype(call)
+        rows = (1, max(1, math.prod(call.batch_shape)))
+        steps = (*rows, max(1, min(call.steps, self.max_steps or call.steps)))
+
+        def operands() -> Operands:
+            weights = self.pack(spec, jnp.zeros(params_size(spec), dtype))
+            return Operands(
+                jax.tree.map(lambda leaf: leaf[None], weights),
+                jnp.zeros((*steps, spec.input_size), dtype),
+                build_carry(spec, lambda size: jnp.zeros((*rows, size), dtype)),
+                jnp.zeros(steps, bool) if call.has_mask or call.has_lengths else None,
+                jnp.zeros((*steps, spec.num_directions), bool) if call.has_resets else None,
+            )
+
+        return jax.eval_shape(operands)

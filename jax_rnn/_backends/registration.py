@@ -2,7 +2,7 @@
 
 import contextlib
 
-from jax_rnn._backends import cpu_library, cudnn, library
+from jax_rnn._backends import cpu, cudnn, library
 
 
 def register_handlers() -> None:
@@ -11,6 +11,6 @@ def register_handlers() -> None:
     A library or a setting that is wrong is left for the first call that needs it to report.
     """
     with contextlib.suppress(library.Unavailable, ValueError):
-        cpu_library.prepare()
+        cpu.runtime.prepare()
     with contextlib.suppress(library.Unavailable):
         _ = cudnn.KERNEL.runtime.handlers

@@ -1,15 +1,15 @@
-"""The definition: the step functions under `lax.scan`."""
+"""The definition: a cell's step under `lax.scan`, with its products laid out as XLA likes them."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_rnn import cells
-from jax_rnn._params import Carry, CellParams, Params
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, runs_backward
-from jax_rnn._time import guarded_step, scan_steps
+from jax_rnn._cells.protocol import Linear, add_bias, plain_linear
+from jax_rnn._engine import layers
+from jax_rnn._engine.call import Call
+from jax_rnn._engine.time import Rules, Steps, guarded_step, padded, scan_steps
+from jax_rnn._types import Activation, PyTree
 
 # A step reads all the weights, and its gradient rewrites them all. With so many units for each row,
 # that costs more than keeping every step's sums for one large product outside the loop.
@@ -17,128 +17,122 @@ _NARROW_FOR_VALUES, _NARROW_FOR_GRADIENTS = 32, 8
 _NARROW_FOR_A_STEP = 8  # The same measure, for when `_weights_first` pays.
 
 
-def run(
-    spec: Spec, params: Params, inputs: Any, carry: Carry, mask: Any, restarts: Any
-) -> tuple[Carry, jax.Array]:
-    """Runs the stack on one group of `Operands`, whose floats all have one type."""
-    given = inputs.dtype
-    wide = jnp.promote_types(given, jnp.float32)
-    params, inputs, carry = jax.tree.map(lambda a: a.astype(wide), (params, inputs, carry))
-    xs, mask, restarts = jax.tree.map(lambda a: a.swapaxes(0, 1), (inputs, mask, restarts))
-    steps, rows = xs.shape[:2]
-    run_cell: Any = _scan
-    if steps == 1:
-        run_cell = _one_step
-    elif _is_narrow(spec, rows, _NARROW_FOR_GRADIENTS) and getattr(spec, "reset_after", True):
-        run_cell = _scan_with_late_gradients
-    finals = []
-    for layer in range(spec.num_layers):
-        halves = []
-        for direction in range(spec.num_directions):
-            index = layer * spec.num_directions + direction
-            restart = None if restarts is None else restarts[..., direction]
-            backward = runs_backward(spec, direction)
-            final, ys = run_cell(spec, backward, params[index], carry[index], xs, mask, restart)
-            finals.append(final)
-            halves.append(ys)
-        xs = jnp.concatenate(halves, axis=-1)
-    return jax.tree.map(lambda a: a.astype(given), (tuple(finals), xs.swapaxes(0, 1)))
+def run_cell(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
+    """A `layers.RunCell`."""
+    rows, length = jax.tree.leaves(steps)[0].shape[:2]
+    if length == 1:
+        return _one_step(call, params, carry, steps, rules)
+    if _is_narrow(call, rows, _NARROW_FOR_GRADIENTS) and _maps(call, params):
+        return _scan_with_late_gradients(call, params, carry, steps, rules)
+    return _scan(call, params, carry, steps, rules)
 
 
-def _recur(spec: Spec, params: CellParams, carry: Any, from_x: jax.Array, product: Any) -> Any:
-    if isinstance(spec, LSTMSpec):
-        return cells._lstm_recur(spec, params, carry, from_x, product)
-    if isinstance(spec, ElmanSpec):
-        return cells._elman_recur(spec, params, carry, from_x, product)
-    return cells._gru_recur(spec, params, carry, from_x, product)
+run_layer = functools.partial(layers.cell_by_cell, run_cell)
 
 
-def _step(spec: Spec, params: CellParams, carry: Any, x: jax.Array, product: Any) -> Any:
-    return _recur(spec, params, carry, cells._linear(x, params.w_ih, params.b_ih, product), product)
+def _is_narrow(call: Call, rows: int, units_per_row: int) -> bool:
+    return not jax.export.is_symbolic_dim(rows) and rows * units_per_row <= call.spec.carry_size
 
 
-def _transposed(params: CellParams) -> CellParams:
-    """XLA multiplies by `[in, out]` matrices far faster, and would transpose ours at every step.
-
-    So a loop's matrices are transposed before it and again inside it, which cancels the cell's own.
-    The loop passes `cells._times_transposed`, since the default has none to cancel for one row.
-    """
-    return jax.tree.map(jnp.transpose, params)
+def _transposed_once(weight: jax.Array, bias: jax.Array | None) -> Activation:
+    """XLA multiplies by `[in, out]` matrices far faster, and would transpose ours at every step."""
+    transposed = weight.T
+    return lambda v: add_bias(v @ transposed, bias)
 
 
-def _weights_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _weights_first(weight: jax.Array, bias: jax.Array | None) -> Activation:
     """On a CPU, XLA repacks a product's right side for each call, so that should be the small one.
 
     The barrier stops it from swapping the sides back.
     """
-    return jax.lax.optimization_barrier(jnp.inner(weight, x)).T
+    return lambda v: add_bias(jax.lax.optimization_barrier(jnp.inner(weight, v)).T, bias)
 
 
-def _one_step(spec: Spec, backward: bool, params: CellParams, carry: Any, *steps: Any) -> Any:
+def _one_step(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
     """As from `step`, where a loop would only stop XLA from fusing."""
-    rows, product = steps[0].shape[1], cells._product
-    if _is_narrow(spec, rows, _NARROW_FOR_A_STEP) and rows > 1 and jax.default_backend() == "cpu":
-        product = _weights_first
-    cell = functools.partial(_step, spec, params, product=product)
-    carry, y = guarded_step(cell, carry, *jax.tree.map(lambda a: a[0], steps))
-    return carry, y[None]
+    rows = jax.tree.leaves(steps)[0].shape[0]
+    linear: Linear = plain_linear
+    if _is_narrow(call, rows, _NARROW_FOR_A_STEP) and rows > 1 and jax.default_backend() == "cpu":
+        linear = _weights_first
+    step = layers.reporting(call, call.cell.bind(params, linear))
+    carry, y = guarded_step(step, carry, jax.tree.map(lambda a: a[:, 0], steps), rules)
+    return carry, jax.tree.map(lambda a: a[:, None], y)
 
 
-def _is_narrow(spec: Spec, rows: int, units_per_row: int) -> bool:
-    return not jax.export.is_symbolic_dim(rows) and rows * units_per_row <= spec.carry_size
+def _mapped_inputs(call: Call, params: PyTree, steps: Steps) -> PyTree:
+    """The work on the inputs alone, for all steps at once, with time first in memory."""
+    inputs = steps.inputs if steps.real is None else padded(steps.inputs, steps.real, None)
+    return _swapped(call.cell.input_map(params, plain_linear)(_swapped(inputs)))
 
 
-def _input_products(params: CellParams, xs: jax.Array, mask: Any) -> jax.Array:
-    real = xs if mask is None else jnp.where(mask[..., None], xs, 0)
-    return cells._linear(real, params.w_ih, params.b_ih)
+def _swapped(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
 
 
-def _scan(
-    spec: Spec, backward: bool, params: CellParams, carry: Any, xs: Any, mask: Any, restart: Any
-) -> Any:
-    flipped = _transposed(params)
-    step: Any = _step
-    if _is_narrow(spec, xs.shape[1], _NARROW_FOR_VALUES):
-        xs, step = _input_products(params, xs, mask), _recur
-
-    def cell(state: Any, x: jax.Array) -> Any:
-        return step(spec, _transposed(flipped), state, x, cells._times_transposed)
-
-    return scan_steps(cell, carry, xs, mask, restart, None, backward=backward)
+def _scan(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
+    if _is_narrow(call, jax.tree.leaves(steps)[0].shape[0], _NARROW_FOR_VALUES):
+        steps = steps._replace(inputs=_mapped_inputs(call, params, steps))
+        step = call.cell.recurrence(params, _transposed_once)
+    else:
+        step = call.cell.bind(params, _transposed_once)
+    return scan_steps(layers.reporting(call, step), carry, steps, rules, backward=call.spec.reverse)
 
 
-_scan_with_late_gradients = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
+def _maps(call: Call, params: PyTree) -> list[tuple[jax.Array, jax.Array | None]]:
+    """The matrices and biases that the cell's recurrence asks for, in order."""
+    found = []
+
+    def note(weight: jax.Array, bias: jax.Array | None) -> Activation:
+        found.append((weight, bias))
+        return plain_linear(weight, bias)
+
+    call.cell.recurrence(params, note)
+    return found
+
+
+_scan_with_late_gradients = jax.custom_jvp(_scan, nondiff_argnums=(0,))
 
 
 @_scan_with_late_gradients.defjvp
-def _late_gradients(spec: Spec, backward: bool, primals: Any, tangents: Any) -> Any:
-    """A change of w_hh acts as a change of each step's b_hh, by that change times the step's `h`.
+def _late_gradients(call: Call, primals: PyTree, tangents: PyTree) -> PyTree:
+    """A change of a matrix acts as an offset to each step's product: that change times its vector.
 
-    Put so, its gradient is one product after the loop. It does not hold for a reset-before GRU.
+    Put so, the matrix's gradient is one product after the loop.
     """
-    (params, carry, xs, mask, restart), (d_params, d_carry, d_xs, _, _) = primals, tangents
-    products = functools.partial(_input_products, mask=mask)
-    from_x, d_from_x = jax.jvp(products, (params, xs), (d_params, d_xs))
+    (params, carry, steps, rules), (d_params, d_carry, d_steps, d_rules) = primals, tangents
 
-    def others(cell: CellParams) -> Any:
-        return cell.w_hr, cell.peephole
+    def before(params: PyTree, inputs: PyTree) -> PyTree:
+        return _maps(call, params), _mapped_inputs(call, params, steps._replace(inputs=inputs))
 
-    def loop(moving: Any, carry: Any, sums: Any) -> Any:
-        flipped = _transposed(params._replace(w_hr=moving[0], peephole=moving[1]))
+    (maps, mapped), (d_maps, d_mapped) = jax.jvp(
+        before, (params, steps.inputs), (d_params, d_steps.inputs)
+    )
+    products = [_transposed_once(*own) for own in maps]
 
-        def cell(state: Any, step: Any) -> Any:
-            (from_x, offset), own = step, _transposed(flipped)
-            if offset is not None:
-                own = own._replace(b_hh=offset if own.b_hh is None else own.b_hh[None] + offset)
-            new_state, y = _recur(spec, own, state, from_x, cells._times_transposed)
-            return new_state, (y, state.h if isinstance(spec, LSTMSpec) else state)
+    def loop(params: PyTree, carry: PyTree, rules: Rules, inputs: PyTree) -> PyTree:
+        def step(state: PyTree, x: PyTree, time: jax.Array | None) -> PyTree:
+            seen: list[list[jax.Array]] = []
 
-        final, (ys, seen) = scan_steps(cell, carry, sums, mask, restart, None, backward=backward)
+            def offset_linear(*_: object) -> Activation:
+                index = len(seen)
+                seen.append([])
+
+                def apply(v: jax.Array) -> jax.Array:
+                    seen[index].append(v)
+                    return products[index](v) + x[1][index]
+
+                return apply
+
+            recur = layers.reporting(call, call.cell.recurrence(params, offset_linear))
+            state, y = recur(state, x[0], time)
+            return state, (y, [vector for (vector,) in seen])
+
+        timed = steps._replace(inputs=inputs)
+        final, (ys, seen) = scan_steps(step, carry, timed, rules, backward=call.spec.reverse)
         return (final, ys), seen
 
-    apart = isinstance(spec, GRUSpec)  # Other cells only see the sum of their two products.
-    sums = (from_x, jnp.zeros_like(from_x) if apart else None)
-    results, linear, seen = jax.linearize(loop, others(params), carry, sums, has_aux=True)
-    offsets = cells._linear(seen, d_params.w_hh, d_params.b_hh)
-    d_sums = (d_from_x, offsets) if apart else (d_from_x + offsets, None)
-    return results, linear(others(d_params), d_carry, d_sums)
+    lead = jax.tree.leaves(mapped)[0]
+    zeros = [jnp.zeros_like(lead, shape=(*lead.shape[:2], len(weight))) for weight, _ in maps]
+    results, linear, seen = jax.linearize(loop, params, carry, rules, (mapped, zeros), has_aux=True)
+    offsets = [plain_linear(*own)(v) for own, v in zip(d_maps, _swapped(seen), strict=True)]
+    return results, linear(d_params, d_carry, d_rules, (d_mapped, _swapped(offsets)))

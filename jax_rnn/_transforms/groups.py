@@ -1,10 +1,13 @@
 """Moves rows between groups, as `vmap` and shared weights require. See `Operands`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
+
+from jax_rnn._transforms.kernel import Operands
 
 
 def count(tree: Any) -> int:
@@ -17,6 +20,19 @@ def regroup(rows: Any, groups: int) -> Any:
     return jax.tree.map(
         lambda a: a.reshape(groups, len(a) * a.shape[1] // groups, *a.shape[2:]), rows
     )
+
+
+def joined(operands: Operands, groups: int) -> Operands:
+    """The same operands, with their rows dealt into another number of groups."""
+    return Operands(operands.weights, *regroup(operands[1:], groups))
+
+
+def for_each(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Maps a function over the leading axis, which is most often of length 1."""
+    if count(arguments) > 1:
+        return jax.vmap(function)(*arguments)
+    results = function(*jax.tree.map(lambda a: jnp.squeeze(a, 0), arguments))
+    return jax.tree.map(lambda a: jnp.expand_dims(a, 0), results)
 
 
 def repeat(weights: Any, groups: int) -> Any:
@@ -35,8 +51,8 @@ def sum_to(gradients: Any, sets: int) -> Any:
 class Mapped:
     """An operand of a batching rule, with the axis that `vmap` maps or None."""
 
-    def __init__(self, value: jax.Array, axis: int | None) -> None:
-        self.value, self.axis = value, axis
+    def __init__(self, value: jax.Array, axis: int | None, mesh_axis: Any) -> None:
+        self.value, self.axis, self.mesh_axis = value, axis, mesh_axis
 
 
 def is_mapped(tree: Any) -> bool:
@@ -44,21 +60,21 @@ def is_mapped(tree: Any) -> bool:
     return any(leaf.axis is not None for leaf in jax.tree.leaves(tree))
 
 
-def merge(tree: Any, size: int, mesh_axis: Any) -> Any:
+def merge(tree: Any, size: int) -> Any:
     """Makes the mapped axis, of length `size`, the major part of the leading one."""
 
     def merge_leaf(leaf: Mapped) -> jax.Array:
-        value = batching.bdim_at_front(leaf.value, leaf.axis, size, mesh_axis)
+        value = batching.bdim_at_front(leaf.value, leaf.axis, size, leaf.mesh_axis)
         return value.reshape(size * value.shape[1], *value.shape[2:])
 
     return jax.tree.map(merge_leaf, tree)
 
 
-def merge_weights(weights: Any, size: int, mesh_axis: Any) -> Any:
+def merge_weights(weights: Any, size: int) -> Any:
     """As `merge`, but one set that everyone shares stays one set."""
     if not is_mapped(weights) and all(len(leaf.value) == 1 for leaf in jax.tree.leaves(weights)):
         return jax.tree.map(lambda leaf: leaf.value, weights)
-    return merge(weights, size, mesh_axis)
+    return merge(weights, size)
 
 
 def split(tree: Any, size: int) -> Any:

@@ -5,6 +5,7 @@ It happens while lowering, after every transformation, because `custom_partition
 for `vmap` or derivatives.
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Callable
@@ -15,17 +16,8 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_rnn._backends.kernel import Operands
 from jax_rnn._transforms import groups
-
-
-def allow(*primitives: Any) -> None:
-    """Asks JAX to pass the devices to these primitives' lowering rules."""
-    try:
-        from jax._src.dispatch import prim_requires_devices_during_lowering
-    except ImportError:  # It has no public name. Without it results are right, but gathered.
-        return
-    prim_requires_devices_during_lowering.update(primitives)
+from jax_rnn._transforms.kernel import Operands
 
 
 def is_needed(context: Any) -> bool:
@@ -39,14 +31,23 @@ def _names(axes: Any) -> tuple[str, ...]:
     return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
 
 
+def _without_mesh() -> Any:
+    """Traced under the user's explicit mesh, JAX would annotate a shard's arrays."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 def by_rows(
-    launch: Callable[..., Any], gradient_sets: int | None, operands: Operands, *rows: Any
+    platform: str,
+    launch: Callable[..., Any],
+    gradient_sets: int | None,
+    operands: Operands,
+    *rows: Any,
 ) -> tuple[Any, Any]:
     """Calls `launch(gradient_sets, operands, *rows) -> (weight gradients, rows)` on each device.
 
     All "rows" are pytrees of `[G, B, ...]` arrays. Both those axes may be split.
     """
-    group_count, weight_sets = len(operands.inputs), groups.count(operands.weights)
+    group_count, weight_sets = groups.count(operands.inputs), groups.count(operands.weights)
     arguments = (operands.weights, (operands[1:], rows))
 
     def run(sets: int | None, weights: Any, data: Any) -> Any:
@@ -69,8 +70,7 @@ def by_rows(
 
         def run_shard(weights: Any, data: Any) -> Any:
             sets = gradient_sets and max(1, gradient_sets // shards)
-            # Traced under the user's explicit mesh, JAX 0.8 would annotate this shard's arrays.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            with _without_mesh():
                 gradients, results = run(sets, weights, data)
                 shared = row_axes + (group_axes if gradient_sets == 1 else ())
                 return lax.psum(gradients, shared) if shared else gradients, results
@@ -93,7 +93,12 @@ def by_rows(
             for leaf, names in named
         )
 
-    rule = f"{factors(arguments)} -> {factors(jax.eval_shape(run_whole, *arguments))}"
+    types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
+    with _without_mesh():
+        whole = jax.jit(run_whole).trace(*types).lower(lowering_platforms=(platform,))
+    rule = f"{factors(arguments)} -> {factors(whole.out_info)}"
+    # The compilation cache sees only this name of the partitioner, so it must tell them all apart.
+    partition.__name__ = hashlib.sha256(f"{rule}{whole.as_text()}".encode()).hexdigest()
     partitioned = custom_partitioning(run_whole)
     partitioned.def_partition(
         partition,

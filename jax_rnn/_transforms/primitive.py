@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jax_rnn import _compat
 from jax_rnn._transforms.groups import Mapped
 
 Rule = Callable[..., Any]
@@ -21,7 +23,7 @@ class TreePrimitive:
         name: The primitive's name in a jaxpr.
         types: Gives the results' abstract values from the arguments'.
         definition: Computes the results in plain JAX. Derivatives come from it.
-        batch: Takes `(static, size, mesh_axis, *arguments)` with `Mapped` leaves, and returns
+        batch: Takes `(static, size, *arguments)` with `Mapped` leaves, and returns
             results with the mapped axis first.
         lower: Takes `(context, platform, static, *argument_types)`, and returns the function of
             `(static, *arguments)` to compile.
@@ -56,8 +58,22 @@ class TreePrimitive:
         return jax.tree.unflatten(structure, results)
 
     def _run_eagerly(self, *leaves: Any, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return self._compiled(*leaves, **params)
+        # On finding a NaN, `jit` would call this again to look for its source, without end.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = self._compiled(*leaves, **params)
+        checks = {"nan": jnp.isnan} if jax.debug_nans.value else {}
+        checks |= {"inf": jnp.isinf} if jax.debug_infs.value else {}
+        for kind, check in checks.items():
+            if any(check(result).any() for result in results):
+                raise FloatingPointError(
+                    f"invalid value ({kind}) encountered in {self.primitive.name}. To find the "
+                    'operation, pass implementation="xla" under jax.disable_jit().'
+                )
+        return results
+
+    def flat_definition(self, **params: Any) -> Rule:
+        """The definition, as a function of the primitive's operands."""
+        return functools.partial(_flat_call, self._definition, **params)
 
     def jvp_by_definition(self, primals: Any, tangents: Any, **params: Any) -> Any:
         """A JVP rule on flat lists, as JAX calls it."""
@@ -66,7 +82,7 @@ class TreePrimitive:
         def of_moving(*values: Any) -> list[Any]:
             given = dict(zip(moving, values, strict=True))
             leaves = [given.get(i, primal) for i, primal in enumerate(primals)]
-            return _flat_call(self._definition, *leaves, **params)
+            return self.flat_definition(**params)(*leaves)
 
         results, changes = jax.jvp(
             of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
@@ -82,11 +98,11 @@ class TreePrimitive:
             results = self.primitive.bind(*leaves, tree=tree, static=static)
             return results, [None] * len(results)
         if jax.export.is_symbolic_dim(axis_data.size) or axis_data.size == 0:
-            definition = functools.partial(_flat_call, self._definition, tree=tree, static=static)
+            definition = self.flat_definition(tree=tree, static=static)
             results = jax.vmap(definition, in_axes=tuple(axes))(*leaves)
         else:
-            arguments = jax.tree.unflatten(tree, map(Mapped, leaves, axes))
-            mapped = self._batch(static, axis_data.size, axis_data.explicit_mesh_axis, *arguments)
+            mark = functools.partial(Mapped, mesh_axis=axis_data.explicit_mesh_axis)
+            mapped = self._batch(static, axis_data.size, *tree.unflatten(map(mark, leaves, axes)))
             results = jax.tree.leaves(mapped)
         return results, [0] * len(results)
 
@@ -98,7 +114,8 @@ class TreePrimitive:
             context, platform, static, *jax.tree.unflatten(tree, context.avals_in)
         )
         flat = functools.partial(_flat_call, function, tree=tree, static=static)
-        return mlir.lower_fun(flat, multiple_results=True)(context, *values)
+        with _compat.partitioners_kept_by_name(context):
+            return mlir.lower_fun(flat, multiple_results=True)(context, *values)
 
 
 def _flat_call(function: Rule, *leaves: Any, tree: Any, static: Any) -> list[Any]:

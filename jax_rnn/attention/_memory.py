@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_rnn._checks import as_flags, as_float_array, as_lengths
-from jax_rnn._time import real_steps
+from jax_rnn._engine.time import real_steps
 from jax_rnn.attention._params import check_params, check_wrapper_params
 from jax_rnn.attention._spec import AttentionWrapper, Mechanism, mechanisms_of, pack, unpack
 

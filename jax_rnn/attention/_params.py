@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import Shape, as_float_array, as_float_dtype, as_key
+from jax_rnn._checks import as_float_array, as_float_dtype, as_key
 from jax_rnn._params import Initializer
 from jax_rnn._spec import as_number
+from jax_rnn._types import Shape
 from jax_rnn.attention._spec import (
     AttentionWrapper,
     Bahdanau,

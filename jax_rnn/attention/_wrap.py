@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_rnn._checks import as_float_array, as_key
-from jax_rnn._time import Cell
+from jax_rnn._types import StepFn
 from jax_rnn.attention._attend import as_query, attend_checked
 from jax_rnn.attention._memory import Memory, contract, memories_of
 from jax_rnn.attention._params import AttentionWrapperParams, check_wrapper_params
@@ -20,10 +20,10 @@ def wrap(
     spec: AttentionWrapper,
     params: AttentionWrapperParams,
     memory: Memory | tuple[Memory, ...],
-    cell: Cell,
+    cell: StepFn,
     *,
     key: Array | None = None,
-) -> Cell:
+) -> StepFn:
     """Makes a cell attend to a memory.
 
     Each step feeds `[x, attention]` to `cell`, attends with its output as the query, and keeps the

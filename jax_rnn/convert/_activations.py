@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn._checks import as_float_array
-from jax_rnn._spec import Activation
+from jax_rnn._types import Activation
 
 _TANH = (jnp.tanh, jax.lax.tanh)
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_array, as_key, as_lengths
 from jax_rnn._spec import as_flag
-from jax_rnn._time import Cell
+from jax_rnn._types import StepFn
 from jax_rnn._unroll import unroll
 from jax_rnn.decoding._checks import as_setting, as_state, call_step
 from jax_rnn.decoding._rows import log_probabilities, select_rows
@@ -50,7 +50,7 @@ class ScheduledResult(NamedTuple):
 
 
 def teacher_force(
-    step: Cell,
+    step: StepFn,
     state: Any,
     inputs: Any,
     *,
@@ -87,7 +87,7 @@ def teacher_force(
 
 def scheduled_sample(
     key: Array,
-    step: Cell,
+    step: StepFn,
     state: Any,
     inputs: Any,
     *,

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_array, as_float_array, as_lengths
+from jax_rnn._engine.time import real_steps
 from jax_rnn._spec import as_flag
-from jax_rnn._time import real_steps
 from jax_rnn.decoding._checks import as_integers, as_setting, is_concrete
 from jax_rnn.decoding._rows import pick
 
@@ -63,8 +63,8 @@ def sequence_loss(
 
     dtype = jnp.result_type(scores, jnp.float32)
     weight = jnp.ones(tokens.shape, dtype) if weight is None else jnp.asarray(weight, dtype)
-    if lengths is not None:
-        weight = jnp.where(real_steps(lengths, None, steps), weight, 0)
+    if (real := real_steps(lengths, None, steps)) is not None:
+        weight = jnp.where(real, weight, 0)
     counted = weight != 0
     losses = weight * _cross_entropy(
         jnp.where(counted[..., None], jnp.asarray(scores, dtype), 0),

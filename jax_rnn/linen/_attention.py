@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rnn import attention
 from jax_rnn._checks import as_float_dtype
 from jax_rnn._params import Initializer
-from jax_rnn._time import Cell
+from jax_rnn._types import StepFn
 from jax_rnn.attention import AttentionParams, AttentionWrapperState, Memory, _modules
 from jax_rnn.attention._params import GLOROT_UNIFORM, draw_attention_kernels
 from jax_rnn.attention._spec import Alignment, Mechanism
@@ -115,7 +115,7 @@ class AttentionWrapper(nn.Module):
         param_dtype: The type of the attention layers' parameters.
     """
 
-    cell: Cell
+    cell: StepFn
     mechanisms: _Mechanism | Sequence[_Mechanism]
     _: dataclasses.KW_ONLY
     attention_layer_size: int | Sequence[int | None] | None = None

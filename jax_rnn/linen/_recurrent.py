@@ -16,8 +16,10 @@ from jax_rnn import _flax_common as common
 from jax_rnn._checks import as_float_array, as_key
 from jax_rnn._flat import from_flat, spec_of_flat, to_flat
 from jax_rnn._flax_common import Carry
-from jax_rnn._params import Initializer, Params, check_params
-from jax_rnn._spec import Activation, ElmanSpec, GRUSpec, LSTMSpec, Spec, as_flag, as_size
+from jax_rnn._params import Initializer, Params
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_flag, as_size
+from jax_rnn._state import check_params
+from jax_rnn._types import Activation
 
 
 class _Weights(nn.Module):

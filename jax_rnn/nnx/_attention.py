@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rnn import attention
 from jax_rnn._checks import as_float_dtype
 from jax_rnn._params import Initializer
-from jax_rnn._time import Cell
+from jax_rnn._types import StepFn
 from jax_rnn.attention import AttentionParams, AttentionWrapperState, Memory, _modules
 from jax_rnn.attention._params import GLOROT_UNIFORM, draw_attention_kernels
 from jax_rnn.attention._spec import Alignment, Mechanism
@@ -127,7 +127,7 @@ class AttentionWrapper(nnx.Module):
 
     def __init__(
         self,
-        cell: Cell,
+        cell: StepFn,
         mechanisms: _Mechanism | Sequence[_Mechanism],
         *,
         kernel_init: Initializer = GLOROT_UNIFORM,

@@ -1,34 +1,18 @@
 """Dropout that changes only the arguments of `rnn`, and so keeps its fused kernels."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from jax_rnn._checks import Shape, as_float_array, as_key
+from jax_rnn._checks import as_features, as_key, as_rate
+from jax_rnn._engine.noise import drop
 from jax_rnn._flat import as_params, is_flat, to_flat
-from jax_rnn._spec import Spec, as_flag, as_number, check_spec
-
-
-def as_rate(name: str, value: Any) -> float:
-    """Returns a probability as a Python float."""
-    rate = as_number(name, value)
-    if not 0 <= rate <= 1:
-        raise ValueError(f"`{name}` must be a probability in [0, 1], but got {rate}.")
-    return rate
-
-
-def drop(key: jax.Array, x: jax.Array, rate: float, mask_shape: Shape | None = None) -> jax.Array:
-    """Zeroes a share `rate` of `x`, and scales the rest so that the mean stays."""
-    kept = jax.random.bernoulli(key, 1 - rate, x.shape if mask_shape is None else mask_shape)
-    scale = 1 / (1 - rate) if rate < 1 else 0.0
-    # In a half type the scale itself would be rounded, which biases every value the same way.
-    scaled = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) * scale).astype(x.dtype)
-    return jnp.where(kept, scaled, 0)
+from jax_rnn._layers import Features, ParamsLike
+from jax_rnn._params import Params
+from jax_rnn._spec import GatedSpec, as_flag, check_spec
 
 
 def variational_dropout(
-    key: jax.Array, inputs: Any, rate: float, *, time_major: bool = False
+    key: jax.Array, inputs: Features, rate: float, *, time_major: bool = False
 ) -> jax.Array:
     """Drops the same features at every step of a row (Gal and Ghahramani, 2016).
 
@@ -39,9 +23,11 @@ def variational_dropout(
         time_major: Whether time is the first axis.
 
     Returns:
-        An array of the shape and type of `inputs`.
+        An array of the shape and type of `inputs`, or float32 for integers.
     """
-    inputs = jnp.asarray(as_float_array("inputs", inputs))
+    inputs = jnp.asarray(as_features("inputs", inputs))
+    if not jnp.issubdtype(inputs.dtype, jnp.floating):
+        inputs = inputs.astype(jnp.float32)
     if inputs.ndim < 2:
         raise ValueError(
             f"`inputs` has shape {inputs.shape}, but must be [*batch, time, features]."
@@ -51,7 +37,9 @@ def variational_dropout(
     return drop(as_key("key", key), inputs, as_rate("rate", rate), tuple(mask_shape))
 
 
-def drop_connect(key: jax.Array, spec: Spec, params: Any, rate: float) -> Any:
+def drop_connect(
+    key: jax.Array, spec: GatedSpec, params: ParamsLike, rate: float
+) -> Params | jax.Array:
     """Drops elements of the recurrent matrices, as in the AWD-LSTM (Merity et al., 2018).
 
     Call it inside the loss function, and pass the result to any function that takes `params`.
@@ -66,6 +54,8 @@ def drop_connect(key: jax.Array, spec: Spec, params: Any, rate: float) -> Any:
         Parameters in the form that they came in, with only `w_hh` changed.
     """
     check_spec(spec)
+    if not isinstance(spec, GatedSpec):
+        raise TypeError(f"`drop_connect` masks `w_hh`, which a {type(spec).__name__} lacks.")
     key, rate = as_key("key", key), as_rate("rate", rate)
     dropped = tuple(
         cell._replace(w_hh=drop(jax.random.fold_in(key, index), jnp.asarray(cell.w_hh), rate))

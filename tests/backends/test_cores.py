@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from jax_rnn._backends import cores
+from jax_rnn._backends.cpu import cores
 
 V1 = "5:cpuset:/other\n4:cpu,cpuacct:/pods/one\n0::/\n"
 V2 = "0::/pods/one\n"

@@ -5,14 +5,14 @@ import pytest
 import rnn_cases
 
 from jax_rnn import GRUSpec, LSTMSpec
-from jax_rnn._backends import choice
+from jax_rnn._backends import choice, cudnn
 
 
 @pytest.mark.parametrize("other", ["cuda", "tpu"])
 def test_the_cpu_keeps_its_kernel(monkeypatch, other):
     backends = {**choice.backend.backends(), other: None}
     monkeypatch.setattr(choice.backend, "backends", lambda: backends)
-    monkeypatch.setattr(choice.cudnn.KERNEL, "unavailable", lambda: None)
+    monkeypatch.setattr(cudnn.KERNEL, "unavailable", lambda: None)
     case = rnn_cases.draw(LSTMSpec(3, 4, 2), steps=("seq_lengths",))
     gradient = jax.jit(jax.grad(rnn_cases.loss(case, None), (0, 1, 2)))
     arguments = case.params, case.inputs, case.carry

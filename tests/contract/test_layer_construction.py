@@ -42,7 +42,8 @@ def test_specs_of_different_cells_differ():
 
 
 def test_defaults():
-    shared = {"num_layers": 1, "bidirectional": False, "reverse": False, "bias": True, "dropout": 0}
+    shared = {"num_layers": 1, "bidirectional": False, "reverse": False, "dropout": 0}
+    shared |= {"residual": False, "bias": True}
     functions = {"gate_fn": None, "activation_fn": None}
     clips = {"cell_clip": None, "proj_clip": None}
     own = {

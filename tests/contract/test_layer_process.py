@@ -162,7 +162,8 @@ def test_a_large_pool_splits_work_as_the_usable_cores_do():
     """A split by rows changes the order of the gradient's sums, so the bits tell splits apart."""
     script = """
 import jax, numpy as np, jax_rnn
-from jax_rnn._backends import cores, cpu
+from jax_rnn._backends.cpu import cores
+from jax_rnn._backends import cpu
 cores.usable = lambda: 1
 spec, rng = jax_rnn.GRUSpec(16, 32), np.random.default_rng(0)
 flat = rng.normal(0, 0.1, jax_rnn.params_size(spec)).astype(np.float32)
@@ -204,8 +205,8 @@ def test_the_report_fails_on_a_kernel_that_is_wrong():
     script = """
 import runpy
 from jax_rnn._backends import cpu
-cell = cpu._cell
-cpu._cell = lambda spec: cpu._RELU if cell(spec) == cpu._TANH else cell(spec)
+cell = cpu.kernel._cell
+cpu.kernel._cell = lambda spec: cpu.kernel._RELU if cell(spec) == cpu.kernel._TANH else cell(spec)
 runpy.run_module("jax_rnn", run_name="__main__")
 """
     assert "cpu: FAILED" in python("-c", script, status=1)

@@ -13,13 +13,13 @@ from cudnn.stand_in import counting, fault, read
 
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._backends import choice, cpu, cudnn
+from jax_rnn._backends import cpu, cudnn
 from jax_rnn._backends.cudnn import check, reference
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
 from jax_rnn._backends.cudnn.check import Verdict
 from jax_rnn._backends.cudnn.kernel import _warn_once
 from jax_rnn._backends.cudnn.runtime import Gpu
-from jax_rnn._backends.kernel import Operands, Results
+from jax_rnn._transforms.kernel import Operands, Results, warn_once
 
 RELU, LSTM = ElmanSpec(3, 4, nonlinearity="relu"), LSTMSpec(3, 4)
 
@@ -30,7 +30,7 @@ def kernel(kernel, monkeypatch):
     fresh = stand_in.new_kernel(self_check=True)
     monkeypatch.setattr(cudnn, "KERNEL", fresh)
     monkeypatch.setattr(cpu, "KERNEL", fresh)
-    choice.warn_once.cache_clear()
+    warn_once.cache_clear()
     _warn_once.cache_clear()
     return fresh
 

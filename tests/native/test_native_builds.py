@@ -13,8 +13,8 @@ import rnn_cases
 
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends import cpu
+from jax_rnn._engine.time import restarts
 from jax_rnn._spec import runs_backward
-from jax_rnn._time import restarts
 
 HERE = Path(__file__).parent
 SPLITS = 6  # In harness.cc.
@@ -68,7 +68,7 @@ def harness(request, tmp_path_factory):
 def encode(case):
     spec, real = case.spec, case.real_steps()
     sizes = [
-        cpu._cell(spec),
+        cpu.kernel._cell(spec),
         *case.inputs.shape,
         spec.hidden_size,
         spec.num_directions,
@@ -82,7 +82,7 @@ def encode(case):
     arrays = [np.int64(sizes), np.float32(options), case.with_padding(np.nan).inputs]
     arrays += [None if real.all() else real, fresh, case.cotangent[1]]
     for params, carry, d_carry in zip(case.params, case.carry, case.cotangent[0], strict=True):
-        arrays += cpu._cell_arrays(params, carry) + cpu._state_arrays([d_carry])
+        arrays += cpu.kernel._cell_arrays(params, carry) + cpu.kernel._state_arrays([d_carry])
     arrays = [np.empty(0) if array is None else array for array in arrays]
     return b"".join(np.int64(array.size).tobytes() + array.tobytes() for array in arrays)
 

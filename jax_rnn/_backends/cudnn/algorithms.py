@@ -10,10 +10,10 @@ import numpy as np
 from jax_rnn._backends.cudnn.calls import Algorithm
 from jax_rnn._backends.cudnn.cells import cell_of
 from jax_rnn._backends.cudnn.runtime import Gpu
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec
 
 
-def _suits_static(spec: Spec, dtype: np.dtype, gpus: Sequence[Gpu]) -> bool:
+def _suits_static(spec: GatedSpec, dtype: np.dtype, gpus: Sequence[Gpu]) -> bool:
     return (
         dtype == np.float16
         and spec.num_cells == 1
@@ -25,7 +25,9 @@ def _suits_static(spec: Spec, dtype: np.dtype, gpus: Sequence[Gpu]) -> bool:
     )
 
 
-def candidates(spec: Spec, dtype: np.dtype, ragged: bool, gpus: Sequence[Gpu]) -> list[Algorithm]:
+def candidates(
+    spec: GatedSpec, dtype: np.dtype, ragged: bool, gpus: Sequence[Gpu]
+) -> list[Algorithm]:
     """The persistent algorithms that some batch size and pass would use, best first."""
     if ragged or dtype == np.float64 or spec.carry_size != spec.hidden_size:
         return []
@@ -37,7 +39,7 @@ def candidates(spec: Spec, dtype: np.dtype, ragged: bool, gpus: Sequence[Gpu]) -
     return found
 
 
-def wins(candidate: Algorithm, spec: Spec, batch: int, training: bool) -> bool:
+def wins(candidate: Algorithm, spec: GatedSpec, batch: int, training: bool) -> bool:
     """Whether one of the `candidates` should beat the standard algorithm here."""
     cell = cell_of(spec)
     if candidate == Algorithm.PERSIST_STATIC_SMALL_H:

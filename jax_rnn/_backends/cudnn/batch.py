@@ -15,16 +15,16 @@ import numpy as np
 from jax_rnn._backends.cudnn import calls
 from jax_rnn._backends.cudnn.calls import Buffers, Job
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
-from jax_rnn._backends.kernel import Gradients, Operands, Results
 from jax_rnn._flat import params_size
 from jax_rnn._params import Carry, LSTMCarry
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec
+from jax_rnn._transforms.kernel import Gradients, Operands, Results
 
 
 class _Rows:
     """Moves a batch's sequences and states to cuDNN's layout and back."""
 
-    def __init__(self, spec: Spec, mask: Any, has_holes: bool) -> None:
+    def __init__(self, spec: GatedSpec, mask: Any, has_holes: bool) -> None:
         self._is_lstm = cell_of(spec).mode == Mode.LSTM
         self._flips = spec.reverse and mask is None
         self._mask = self._kept = self._places = self._sources = self._lengths = None
@@ -76,7 +76,7 @@ class _Rows:
         return self._unless_empty(tuple(map(LSTMCarry, c[0], h)) if c else h, if_empty)
 
 
-def _weight_space(spec: Spec, flat: jax.Array) -> jax.Array:
+def _weight_space(spec: GatedSpec, flat: jax.Array) -> jax.Array:
     """The flat vector itself, unless biases must be added: every algorithm takes both kinds."""
     forget_bias = getattr(spec, "forget_bias", 0.0)
     if not spec.bias:
@@ -89,7 +89,7 @@ def _weight_space(spec: Spec, flat: jax.Array) -> jax.Array:
     return jnp.concatenate([matrices, biases + offsets.ravel()])
 
 
-def _buffers(spec: Spec, rows: _Rows, operands: Operands) -> Buffers:
+def _buffers(spec: GatedSpec, rows: _Rows, operands: Operands) -> Buffers:
     x, weights = rows.sequences_in(operands.inputs), _weight_space(spec, operands.weights)
     return Buffers(x, weights, rows.states_in(operands.carry), rows.lengths)
 

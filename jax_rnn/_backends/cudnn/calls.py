@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_rnn._backends.cudnn import runtime
 from jax_rnn._backends.cudnn.cells import cell_of
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec
 
 
 class Algorithm(enum.IntEnum):
@@ -24,7 +24,7 @@ class Algorithm(enum.IntEnum):
 class Job:
     """A stack, and how cuDNN is to compute it."""
 
-    spec: Spec
+    spec: GatedSpec
     algorithm: Algorithm
     allow_tf32: bool
 
@@ -38,7 +38,7 @@ class Buffers(NamedTuple):
     lengths: Any  # [B] int32 in 1..T, or None, which spares the call a wait for the device.
 
 
-def reserve_bytes_per_row(spec: Spec, dtype: Any, steps: int) -> int:
+def reserve_bytes_per_row(spec: GatedSpec, dtype: Any, steps: int) -> int:
     """Room for what cuDNN saves for its backward pass.
 
     Shapes are needed before there is a device to ask. The formula was fitted to cuDNN's answers,

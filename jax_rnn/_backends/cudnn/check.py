@@ -13,8 +13,8 @@ import numpy as np
 from jax_rnn._backends.cudnn import batch, comparison
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
 from jax_rnn._backends.cudnn.runtime import Runtime
-from jax_rnn._backends.kernel import Operands, Results
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec
+from jax_rnn._transforms.kernel import Operands, Results
 
 _LENGTHS = (6, 2, 0, 6, 1, 5, 3, 4)
 _UNITS = 128  # The most with which every algorithm trains every cell that it serves.
@@ -77,7 +77,7 @@ class SelfCheck:
         return Verdict(loses_nan=loses_nan)
 
 
-def _small_spec(job: Job) -> Spec:
+def _small_spec(job: Job) -> GatedSpec:
     """A stack that asks the same of cuDNN as the job's, whatever its sizes."""
     spec = job.spec
     input_size, layers = (_UNITS, 1) if job.algorithm == Algorithm.PERSIST_STATIC else (24, 2)

@@ -8,10 +8,10 @@ import numpy as np
 
 from jax_rnn._backends.cudnn import reference
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
-from jax_rnn._backends.kernel import Gradients, Operands, Results
 from jax_rnn._flat import params_size
-from jax_rnn._params import build_carry
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec
+from jax_rnn._state import build_carry
+from jax_rnn._transforms.kernel import Gradients, Operands, Results
 
 # Bounds on |error| / |expected| for each array: far above rounding, far below a wrong equation.
 TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "tf32": 1e-2, "float32": 1e-4, "float64": 1e-9}
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     gradients: Gradients
 
 
-def _draw_weights(rng: np.random.Generator, spec: Spec) -> np.ndarray:
+def _draw_weights(rng: np.random.Generator, spec: GatedSpec) -> np.ndarray:
     """Random weights. For a ReLU, they keep every unit well to one side of its kink.
 
     Otherwise rounding would carry a unit across, and change its gradient altogether.
@@ -40,7 +40,7 @@ def _draw_weights(rng: np.random.Generator, spec: Spec) -> np.ndarray:
     return flat
 
 
-def draw(spec: Spec, dtype: np.dtype, rows: int, steps: int) -> tuple[Operands, Results]:
+def draw(spec: GatedSpec, dtype: np.dtype, rows: int, steps: int) -> tuple[Operands, Results]:
     """One group's operands without a mask, and cotangents."""
     rng = np.random.default_rng(0)
 
@@ -54,13 +54,13 @@ def draw(spec: Spec, dtype: np.dtype, rows: int, steps: int) -> tuple[Operands, 
     return operands, Results(cotangents, uniform(1, steps, spec.output_size))
 
 
-def expected(spec: Spec, operands: Operands, cotangents: Results) -> Answer:
+def expected(spec: GatedSpec, operands: Operands, cotangents: Results) -> Answer:
     """The reference's answer."""
     results, gradients = reference.run(spec, operands, cotangents)
     return Answer(results, results, gradients)
 
 
-def errors(spec: Spec, actual: Answer, desired: Answer) -> dict[str, float]:
+def errors(spec: GatedSpec, actual: Answer, desired: Answer) -> dict[str, float]:
     """The relative error of each array, under a name such as "gradients.weights[1]['w_hh']"."""
 
     def by_name(answer: Answer) -> dict[str, np.ndarray]:

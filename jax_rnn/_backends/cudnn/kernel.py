@@ -15,11 +15,13 @@ from jax_rnn._backends.cudnn import algorithms, batch, cells
 from jax_rnn._backends.cudnn.calls import Algorithm, Job, reserve_bytes_per_row
 from jax_rnn._backends.cudnn.check import SelfCheck, Verdict
 from jax_rnn._backends.cudnn.runtime import Runtime
-from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
+from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._engine.call import Call
 from jax_rnn._flat import from_flat, to_flat
 from jax_rnn._params import Params
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec, Spec
 from jax_rnn._transforms import groups
+from jax_rnn._transforms.kernel import Gradients, Operands, Results
 
 # JAX's matmul precisions that ask for no more than TF32 gives.
 _TF32_PRECISIONS = (
@@ -43,7 +45,12 @@ def _each_group(run: Callable[..., Any], *arguments: Any) -> Any:
     return jax.tree.map(lambda a: jnp.expand_dims(a, 0), results)
 
 
-class CudnnKernel(Kernel):
+def _gated(call: Call) -> GatedSpec:
+    assert isinstance(call.spec, GatedSpec)  # `refusal` has turned the others away.
+    return call.spec
+
+
+class CudnnKernel(LayerKernel):
     """Its weights are the flat vector, and its one residual is cuDNN's reserve."""
 
     name = "cudnn"
@@ -79,7 +86,7 @@ class CudnnKernel(Kernel):
         return None
 
     def distrust(self, call: Call, operands: Operands) -> str | None:
-        spec, (count, size, steps, _) = call.spec, operands.inputs.shape
+        spec, (count, size, steps, _) = _gated(call), operands.inputs.shape
         rows = count * size // groups.count(operands.weights)
         width = max(spec.input_size, spec.num_directions * spec.num_gates * spec.hidden_size)
         largest = max(rows * max(steps, spec.num_cells) * width, operands.weights.shape[1])
@@ -121,7 +128,7 @@ class CudnnKernel(Kernel):
         return from_flat(spec, weights)
 
     def residual_types(self, call: Call, steps: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-        size = reserve_bytes_per_row(call.spec, self.compute_dtype(call), steps)
+        size = reserve_bytes_per_row(_gated(call), self.compute_dtype(call), steps)
         return (jax.ShapeDtypeStruct((size,), np.uint8),)
 
     def infer(self, call: Call, operands: Operands) -> Results:
@@ -138,13 +145,11 @@ class CudnnKernel(Kernel):
         outputs: jax.Array,
         residuals: tuple[jax.Array, ...],
         cotangents: Results,
-        *,
-        for_weights: bool,
-        for_inputs: bool,
+        wanted: Gradients,
     ) -> Gradients:
         job = self.choose(call, operands.inputs.shape[1], training=True)
         run = functools.partial(
-            batch.backward, job, has_holes=call.has_mask, for_weights=for_weights
+            batch.backward, job, has_holes=call.has_mask, for_weights=any(wanted.weights)
         )
         operands = operands._replace(weights=groups.repeat(operands.weights, len(outputs)))
         return _each_group(run, operands, outputs, residuals[0], cotangents)
@@ -152,7 +157,7 @@ class CudnnKernel(Kernel):
     def choose(self, call: Call, rows: int, training: bool) -> Job:
         """The fastest algorithm that has shown itself right. The answer never changes."""
         for algorithm in self._candidates(call):
-            wins = algorithms.wins(algorithm, call.spec, rows, training)
+            wins = algorithms.wins(algorithm, _gated(call), rows, training)
             if wins and not self._objection(call, algorithm):
                 return self._job(call, algorithm)
         return self._job(call, Algorithm.STANDARD)
@@ -164,7 +169,7 @@ class CudnnKernel(Kernel):
 
     def _candidates(self, call: Call) -> list[Algorithm]:
         ragged, dtype = call.has_lengths or call.has_mask, self.compute_dtype(call)
-        return algorithms.candidates(call.spec, dtype, ragged, self.runtime.gpus)
+        return algorithms.candidates(_gated(call), dtype, ragged, self.runtime.gpus)
 
     def _verdict(self, call: Call, algorithm: Algorithm) -> Verdict:
         return self.self_check.verdict(self._job(call, algorithm), self.compute_dtype(call))
@@ -175,4 +180,4 @@ class CudnnKernel(Kernel):
 
     def _job(self, call: Call, algorithm: Algorithm) -> Job:
         allow_tf32 = self.compute_dtype(call) == np.float32 and call.precision in _TF32_PRECISIONS
-        return Job(call.spec, algorithm, allow_tf32)
+        return Job(_gated(call), algorithm, allow_tf32)

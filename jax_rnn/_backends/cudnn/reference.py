@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
-from jax_rnn._backends.kernel import Gradients, Operands, Results
-from jax_rnn._spec import Spec
+from jax_rnn._spec import GatedSpec
+from jax_rnn._transforms.kernel import Gradients, Operands, Results
 
 Weights: TypeAlias = dict[str, np.ndarray]
 # A step takes (c, h, from_x, from_h), where `c` is 0 wide unless the cell is an LSTM. It returns
@@ -22,7 +22,7 @@ _Pull: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]]
 _Stepped: TypeAlias = tuple[np.ndarray, np.ndarray, _Pull]
 
 
-def split_weights(spec: Spec, flat: np.ndarray) -> list[Weights]:
+def split_weights(spec: GatedSpec, flat: np.ndarray) -> list[Weights]:
     """For each cell, views of its parts of cuDNN's weight space."""
     rows, cells = spec.num_gates * spec.hidden_size, range(spec.num_cells)
     blocks: list[tuple[int, str, tuple[int, ...]]] = []
@@ -137,7 +137,7 @@ class _Run:
         return gradients, np.tensordot(d_from_x, weights["w_ih"], 1), [dc, dh][-len(d_final) :]
 
 
-def run(spec: Spec, operands: Operands, cotangents: Results) -> tuple[Results, Gradients]:
+def run(spec: GatedSpec, operands: Operands, cotangents: Results) -> tuple[Results, Gradients]:
     """Both passes on one group's operands, for a spec with no `reverse` or change to the biases."""
     (flat, x, carry), (d_carry, dy) = jax.tree.map(
         lambda array: np.asarray(array).astype(np.float64), (operands[:3], cotangents)

@@ -1,4 +1,4 @@
-"""Our C++ kernel in `ffi/cpu`: one layer, in both directions, a call."""
+"""The hand-written kernel: one layer, in both directions, a call."""
 
 import functools
 from typing import Any
@@ -7,24 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends import cpu_library, library
-from jax_rnn._backends.cpu_library import forced, instruction_set, instruction_sets
-from jax_rnn._backends.kernel import Call, Gradients, Kernel, Operands, Results
+from jax_rnn._backends.cpu import runtime
+from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._engine.call import Call
 from jax_rnn._params import CellParams, LSTMCarry
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
-
-__all__ = ["KERNEL", "forced", "instruction_set", "instruction_sets"]
+from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._transforms.kernel import Gradients, Operands, Results
 
 _FIRST_CACHE_FLOATS = 8192
 # As in ffi/cpu/layer.h.
 _LSTM, _GRU, _TANH, _RELU = range(4)
-_SAVED_VECTORS = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
+_SAVED_VECTORS: dict[int | None, int] = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
 
 
-def _cell(spec: Spec) -> int:
+def _cell(spec: Spec) -> int | None:
+    """The kernel's number for the cell, or None if it has none."""
     if isinstance(spec, ElmanSpec):
         return _TANH if spec.nonlinearity == "tanh" else _RELU
-    return _LSTM if isinstance(spec, LSTMSpec) else _GRU
+    return _LSTM if isinstance(spec, LSTMSpec) else _GRU if isinstance(spec, GRUSpec) else None
+
+
+def _sums(spec: Spec) -> int:
+    assert isinstance(spec, GatedSpec)
+    return spec.num_gates * spec.hidden_size
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -57,10 +62,12 @@ def _launch(
 
     None in a list is a buffer that is left out. The handler learns which those are from a bit mask.
     """
-    spec = call.spec
+    spec, cell = call.spec, _cell(call.spec)
+    assert cell is not None
     arguments = [_in_memory_order(call, operands.inputs), operands.mask, operands.restarts]
-    for params, carry in zip(operands.weights, operands.carry, strict=True):
-        arguments += _cell_arrays(params, carry)
+    fresh = operands.fixed or [None] * spec.num_directions
+    for params, carry, reset in zip(operands.weights, operands.carry, fresh, strict=True):
+        arguments += _cell_arrays(params, carry) + _state_arrays([reset])
     arguments += extra
 
     def present(buffers: list[Any]) -> np.int64:
@@ -72,7 +79,7 @@ def _launch(
             *(argument for argument in arguments if argument is not None),
             arguments=present(arguments),
             results=present(results),
-            cell=np.int64(_cell(spec)),
+            cell=np.int64(cell),
             directions=np.int64(spec.num_directions),
             reverse=spec.reverse,
             time_major=call.time_major,
@@ -85,13 +92,13 @@ def _launch(
 
 def _most_outer_products(spec: Spec) -> int:
     """With more rows, the kernel's own product repays a second pass over the matrices."""
-    floats = spec.num_gates * spec.hidden_size * (spec.input_size + spec.hidden_size)
+    floats = _sums(spec) * (spec.input_size + spec.hidden_size)
     return 4 if floats <= _FIRST_CACHE_FLOATS else 16
 
 
 def _factors_width(spec: Spec) -> int:
     """An odd number of cache lines, as in ffi/cpu/layer.h."""
-    floats = (2 * spec.num_gates + 1) * spec.hidden_size + spec.input_size
+    floats = 2 * _sums(spec) + spec.hidden_size + spec.input_size
     return (-(-floats // 16) | 1) * 16
 
 
@@ -102,7 +109,7 @@ def _add_matrix_gradients(spec: Spec, gradients: CellParams, factors: jax.Array)
     matrices once, but not a `dot`. The kernel copies x and h into `factors` because the fusion is
     not vectorized if it also holds the scan's slicing of them.
     """
-    sums = spec.num_gates * spec.hidden_size
+    sums = _sums(spec)
     ends = np.cumsum([sums, spec.input_size, sums, spec.hidden_size])
     rows = [jnp.split(row[:, 0], ends, axis=-1) for row in jnp.unstack(factors, axis=1)]
     w_ih, w_hh = (
@@ -112,36 +119,32 @@ def _add_matrix_gradients(spec: Spec, gradients: CellParams, factors: jax.Array)
     return gradients._replace(w_ih=w_ih, w_hh=w_hh)
 
 
-class _CpuKernel(Kernel):
+class CpuKernel(LayerKernel):
+    """Its residuals are separable by row."""
+
     name = "cpu"
     platform = "cpu"
-    max_steps = 2**31 - 1  # Step numbers have 32 bits.
-
-    def __repr__(self) -> str:
-        return self.name
 
     def unavailable(self) -> str | None:
-        try:
-            cpu_library.load()
-        except library.Unavailable as error:
-            return str(error)
-        return None
+        return runtime.unavailable()
 
     def refusal(self, call: Call) -> str | None:
         spec = call.spec
+        if _cell(spec) is None:
+            return f"there is no hand-written kernel for a {type(spec).__name__}"
         if call.state_dtype != np.float32:
-            return f"it computes in float32, and the call has {call.state_dtype}"
-        if isinstance(spec, LSTMSpec) and spec.proj_size is not None:
-            return "it has no projection (`proj_size`)"
-        if isinstance(spec, GRUSpec) and not spec.reset_after:
-            return "it has no GRU with `reset_after=False`"
+            return f"the kernel computes in float32, and the call has {call.state_dtype}"
+        if getattr(spec, "proj_size", None) is not None:
+            return "the hand-written kernel has no projection (`proj_size`)"
+        if not getattr(spec, "reset_after", True):
+            return "the hand-written kernel has no GRU with `reset_after=False`"
         for name, usual in (("gate_fn", jax.nn.sigmoid), ("activation_fn", jnp.tanh)):
             if getattr(spec, name, None) not in (None, usual):
-                return f"it cannot run a custom `{name}`"
+                return f"the hand-written kernel cannot run a custom `{name}`"
         return None
 
     def describe(self, call: Call) -> str:
-        return f"the native kernel, in float32 with {instruction_set()} instructions"
+        return f"the native kernel, in float32 with {runtime.instruction_set()} instructions"
 
     def compute_dtype(self, call: Call) -> np.dtype:
         return np.dtype(np.float32)
@@ -177,10 +180,9 @@ class _CpuKernel(Kernel):
         outputs: jax.Array,
         residuals: tuple[jax.Array, ...],
         cotangents: Results,
-        *,
-        for_weights: bool,
-        for_inputs: bool,
+        wanted: Gradients,
     ) -> Gradients:
+        for_weights, for_inputs = any(wanted.weights), any(wanted.inputs)
         spec, (groups, rows, steps, _) = call.spec, operands.inputs.shape
         matrices_in_xla = for_weights and steps == 1 and rows <= _most_outer_products(spec)
 
@@ -193,26 +195,26 @@ class _CpuKernel(Kernel):
         width = _factors_width(spec)
         results = []
         for params, state in zip(operands.weights, operands.carry, strict=True):
-            wanted = params._replace(w_ih=None, w_hh=None) if matrices_in_xla else params
+            own = params._replace(w_ih=None, w_hh=None) if matrices_in_xla else params
             types = jax.tree.map(
-                lambda a: _floats(groups, *a.shape[1:]) if for_weights else None, wanted
+                lambda a: _floats(groups, *a.shape[1:]) if for_weights else None, own
             )
             # The directions run at once, so each writes the inputs' gradient to its own buffer.
             results += [inputs if for_inputs else None, *_cell_arrays(types, state)]
             results.append(_floats(*inputs.shape[:-1], width) if matrices_in_xla else None)
+            results += _state_arrays([state if any(wanted.fixed) else None])
         values = _launch("jax_rnn_cpu_backward", call, without_c, extra, results)
 
-        weights, shares, states = [], [], []
+        weights, shares, states, resets = [], [], [], []
         for direction in range(spec.num_directions):
-            share, w_ih, w_hh, b_ih, b_hh, peephole, c, h, factors = values[9 * direction :][:9]
+            share, *arrays, c, h, factors, reset_c, reset_h = values[11 * direction :][:11]
+            w_ih, w_hh, b_ih, b_hh, peephole = arrays
             cell = CellParams(w_ih, w_hh, b_ih, b_hh, peephole=peephole)
             if matrices_in_xla:
                 cell = _add_matrix_gradients(spec, cell, _in_memory_order(call, factors))
             weights.append(cell)
             shares.append(_in_memory_order(call, share))
             states += [c, h]
+            resets += [reset_c, reset_h]
         d_inputs = functools.reduce(jnp.add, shares) if for_inputs else None
-        return Gradients(tuple(weights), d_inputs, _as_carry(states))
-
-
-KERNEL: Kernel = _CpuKernel()
+        return Gradients(tuple(weights), d_inputs, _as_carry(states), _as_carry(resets))

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import jax
 
-from jax_rnn._backends import cores, library
+from jax_rnn._backends import library
+from jax_rnn._backends.cpu import cores
 
 _TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
 _MAX_THREADS = 256
@@ -41,6 +42,15 @@ def prepare() -> ctypes.CDLL:
 def load() -> ctypes.CDLL:
     """`prepare` at the first use, since a program may change its settings after its imports."""
     return prepare()
+
+
+def unavailable() -> str | None:
+    """Why the library cannot be used, or None."""
+    try:
+        load()
+    except library.Unavailable as error:
+        return str(error)
+    return None
 
 
 def _settings_from_environment() -> tuple[str | None, int | None]:

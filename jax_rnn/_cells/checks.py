@@ -4,9 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_rnn._checks import Shape, as_float_array
-from jax_rnn._params import CellParams, LSTMCarry, cell_shapes
-from jax_rnn._spec import LSTMSpec, Spec
+from jax_rnn._cells.gated import gated_cell
+from jax_rnn._checks import as_features, as_float_array, is_float
+from jax_rnn._params import CellParams, LSTMCarry
+from jax_rnn._spec import GatedSpec
+from jax_rnn._types import Shape
 
 
 def check_kind(spec: Any, kind: type) -> None:
@@ -15,7 +17,7 @@ def check_kind(spec: Any, kind: type) -> None:
         raise TypeError(f"`spec` must be of type {kind.__name__}, but got {type(spec).__name__}.")
 
 
-def as_features(name: str, value: Any, size: int | None, batch_shape: Shape | None = None) -> Any:
+def as_vectors(name: str, value: Any, size: int | None, batch_shape: Shape | None = None) -> Any:
     """Returns a float array `[*batch_shape, size]`. None allows any."""
     array = as_float_array(name, value)
     wrong_size = array.ndim == 0 or size not in (None, array.shape[-1])
@@ -28,7 +30,7 @@ def as_features(name: str, value: Any, size: int | None, batch_shape: Shape | No
     return jnp.asarray(array)
 
 
-def as_cell_params(spec: Spec, params: Any) -> CellParams:
+def as_cell_params(spec: GatedSpec, params: Any) -> CellParams:
     """Returns one cell's parameters. Biases and peepholes apply if they are there."""
     if not isinstance(params, CellParams):
         raise TypeError(
@@ -36,9 +38,9 @@ def as_cell_params(spec: Spec, params: Any) -> CellParams:
             f"{type(params).__name__}."
         )
     rows = spec.num_gates * spec.hidden_size
-    required: dict[str, Any] = {**cell_shapes(spec)[0], "w_ih": (rows, None)}
+    required: dict[str, Any] = {**gated_cell(spec).shapes(spec.input_size), "w_ih": (rows, None)}
     optional: dict[str, Shape] = {"b_ih": (rows,), "b_hh": (rows,)}
-    if isinstance(spec, LSTMSpec):
+    if gated_cell(spec).has_cell_state:
         optional["peephole"] = (3, spec.hidden_size)
 
     def check(field: str, value: Any) -> Any:
@@ -47,7 +49,7 @@ def as_cell_params(spec: Spec, params: Any) -> CellParams:
             return None
         if shape is None:
             raise ValueError(f"`params.{field}` must be None, since the spec has no such weights.")
-        return as_features(f"params.{field}", value, shape[-1], shape[:-1])
+        return as_vectors(f"params.{field}", value, shape[-1], shape[:-1])
 
     return CellParams(*map(check, params._fields, params))
 
@@ -58,11 +60,12 @@ def check_step(
     """Returns the `params`, carry and `x` of a step function."""
     check_kind(spec, kind)
     params = as_cell_params(spec, params)
-    x = as_features("x", x, params.w_ih.shape[1])
+    x = as_features("x", x)
+    x = as_vectors("x", x if is_float(x) else x.astype(params.w_ih.dtype), params.w_ih.shape[1])
     batch_shape = x.shape[:-1]
-    if kind is not LSTMSpec:
-        return params, as_features("h", carry, spec.hidden_size, batch_shape), x
+    if not gated_cell(spec).has_cell_state:
+        return params, as_vectors("h", carry, spec.hidden_size, batch_shape), x
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         raise TypeError(f"`carry` must be one cell's LSTMCarry(c, h), not {type(carry).__name__}.")
-    c = as_features("carry.c", carry[0], spec.hidden_size, batch_shape)
-    return params, LSTMCarry(c, as_features("carry.h", carry[1], spec.carry_size, batch_shape)), x
+    c = as_vectors("carry.c", carry[0], spec.hidden_size, batch_shape)
+    return params, LSTMCarry(c, as_vectors("carry.h", carry[1], spec.carry_size, batch_shape)), x

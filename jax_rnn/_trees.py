@@ -1,11 +1,11 @@
-"""Checks of the carries of cells that users write."""
+"""Checks of pytrees of arrays: parameters, carries, and what a step returns."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._checks import as_array
-from jax_rnn._types import PyTree, Shape
+from jax_rnn._checks import as_array, as_float_array, is_float
+from jax_rnn._types import PyTree, Shape, TreeDef
 
 _KINDS = (jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating)
 
@@ -19,6 +19,38 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
         return jnp.asarray(as_array(name + jax.tree_util.keystr(path), leaf))
 
     return jax.tree.map_with_path(convert, tree)
+
+
+def as_tree_like(name: str, tree: object, types: PyTree, advice: str) -> PyTree:
+    """Returns `tree` with arrays for leaves, or raises unless it has the shapes of `types`.
+
+    A float of any width stands for another.
+    """
+    structure: TreeDef
+    wanted, structure = jax.tree.flatten_with_path(types)
+
+    def mismatch() -> TypeError:
+        return TypeError(
+            f"`{name}` has the structure {jax.tree.structure(tree)}, but the spec needs "
+            f"{structure}. {advice}"
+        )
+
+    def check(path: jax.tree_util.KeyPath, like: jax.Array, leaf: PyTree) -> jax.Array:
+        where = name + jax.tree_util.keystr(path)
+        if hasattr(leaf, "_fields"):  # NumPy would stack a named tuple's arrays.
+            raise mismatch()
+        array = as_float_array(where, leaf) if is_float(like) else as_arrays(where, leaf)
+        if np.shape(array) != like.shape:
+            raise ValueError(
+                f"`{where}` has shape {np.shape(array)}, but needs {like.shape}. {advice}"
+            )
+        return array
+
+    try:
+        leaves = structure.flatten_up_to(tree)
+    except (TypeError, ValueError):
+        raise mismatch() from None
+    return structure.unflatten([check(*item, a) for item, a in zip(wanted, leaves, strict=True)])
 
 
 def as_pair(result: object, *, function: str, name: str = "carry") -> tuple[PyTree, PyTree]:
@@ -44,8 +76,8 @@ def as_next_carry(new: PyTree, old: PyTree, *, function: str, name: str = "carry
     Floats may be rounded, but an integer is only cast to a type that holds all its values. A leaf
     that the step passed through is returned as it is.
     """
-    came, wanted = jax.tree.structure(new), jax.tree.structure(old)
-    if came != wanted:  # type: ignore[operator]
+    came: TreeDef = jax.tree.structure(new)
+    if came != (wanted := jax.tree.structure(old)):
         raise TypeError(
             f"The {name} that `{function}` returns has the structure {came}, but `{name}` has "
             f"{wanted}. It must return ({name}, y), in that order."
@@ -72,30 +104,56 @@ def _keeps_values(source: np.dtype, target: np.dtype) -> bool:
     return both(jnp.integer) and np.can_cast(source, target)
 
 
-def as_reset_leaves(reset_carry: PyTree, carry: PyTree) -> list[jax.Array | None]:
-    """What a reset restores in each leaf of `carry`, in its shape and type. None keeps it."""
+def as_reset_carry(reset_carry: PyTree, carry: PyTree) -> PyTree:
+    """Returns what a reset restores, in the carry's shapes and types. None keeps a leaf."""
 
-    def fill(path: jax.tree_util.KeyPath, given: object, like: PyTree) -> list[jax.Array | None]:
-        leaves = jax.tree.leaves(like)
+    def fill(path: jax.tree_util.KeyPath, given: object, like: PyTree) -> PyTree:
         if given is None:
-            return [None] * len(leaves)
+            return jax.tree.map(lambda _: None, like)
         name = f"reset_carry{jax.tree_util.keystr(path)}"
-        if len(leaves) != 1 or leaves[0] is not like:
-            raise TypeError(
-                f"`{name}` is one array, but the carry has the structure "
-                f"{jax.tree.structure(like)} there."
-            )
-        return [_broadcast(name, as_arrays(name, given), like)]
+        return _broadcast(name, as_arrays(name, given), like)
 
+    structure: TreeDef
     given, structure = jax.tree.flatten_with_path(reset_carry, is_leaf=lambda leaf: leaf is None)
     try:
-        parts = structure.flatten_up_to(carry)
+        pairs = list(zip(given, structure.flatten_up_to(carry), strict=True))
+        fits = all(leaf is None or hasattr(like, "shape") for (_, leaf), like in pairs)
     except (TypeError, ValueError):
+        fits = False
+    if not fits:
         raise TypeError(
             f"`reset_carry` has the structure {jax.tree.structure(reset_carry)}, but `carry` has "
             f"{jax.tree.structure(carry)}."
+        )
+    return structure.unflatten([fill(*item, like) for item, like in pairs])
+
+
+def as_padding(padding_value: PyTree, inputs: PyTree) -> PyTree:
+    """Returns a scalar for each leaf of `inputs`, or None if all are zero."""
+    if isinstance(padding_value, int | float) and padding_value == 0:
+        return None
+
+    def check(value: object) -> jax.Array:
+        array = as_array("padding_value", value)
+        if array.shape != ():
+            raise ValueError(f"`padding_value` must hold scalars, but has shape {array.shape}.")
+        return array
+
+    if padding_value is None:
+        raise TypeError("`padding_value` must be a number, but got None.")
+    scalars = jax.tree.map(check, padding_value)
+    try:
+        return jax.tree.broadcast(scalars, inputs)
+    except ValueError:
+        raise TypeError(
+            f"`padding_value` has the structure {jax.tree.structure(scalars)}, but must be one "
+            f"number, or one for each part of `inputs`, {jax.tree.structure(inputs)}."
         ) from None
-    return [leaf for item, like in zip(given, parts, strict=True) for leaf in fill(*item, like)]
+
+
+def is_key(leaf: jax.Array) -> bool:
+    """Whether the array holds typed PRNG keys."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _broadcast(name: str, leaf: jax.Array, like: jax.Array) -> jax.Array:

@@ -1,0 +1,11 @@
+"""Our C++ library in `ffi/cpu`."""
+
+from jax_rnn._backends.cpu.kernel import CpuKernel
+from jax_rnn._backends.cpu.runtime import forced, instruction_set, instruction_sets
+
+__all__ = ["forced", "instruction_set", "instruction_sets"]
+
+NAME = "cpu"
+DEFAULT_ON = ("cpu",)
+KERNEL = CpuKernel()
+EMITTER = None

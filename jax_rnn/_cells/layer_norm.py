@@ -1,0 +1,125 @@
+"""The layer normalization of Ba, Kiros and Hinton (2016), for the LSTM and the GRU."""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_rnn._cells.gated import GatedCell, Wiring, take_rows
+from jax_rnn._cells.protocol import add_bias, cell_of
+from jax_rnn._checks import as_float_array, as_float_dtype
+from jax_rnn._serializable import serializable
+from jax_rnn._spec import Spec, check_spec
+from jax_rnn._types import Activation
+
+
+@serializable
+class LayerNormParams(NamedTuple):
+    """What layer normalization adds to one cell. The products' shifts are `b_ih` and `b_hh`.
+
+    Attributes:
+        scale_ih: Gain of the normalized input product, `[G*H]`.
+        scale_hh: Gain of the normalized recurrent product, `[G*H]`.
+        scale_c: Gain of an LSTM's normalized cell state, `[H]`.
+        bias_c: Shift of an LSTM's normalized cell state, `[H]`, if the spec has biases.
+    """
+
+    scale_ih: jax.Array
+    scale_hh: jax.Array
+    scale_c: jax.Array | None = None
+    bias_c: jax.Array | None = None
+
+
+def _sizes(spec: Spec) -> dict[str, int]:
+    cell = cell_of(spec)
+    if not isinstance(cell, GatedCell) or not cell.normalized_together:
+        raise TypeError("Layer normalization needs `spec` to be an LSTMSpec or a GRUSpec.")
+    sizes = dict.fromkeys(("scale_ih", "scale_hh"), cell.spec.num_gates * spec.hidden_size)
+    if cell.has_cell_state:
+        sizes["scale_c"] = spec.hidden_size
+        if cell.spec.bias:
+            sizes["bias_c"] = spec.hidden_size
+    return sizes
+
+
+def init_layer_norm(spec: Spec, *, dtype: DTypeLike = jnp.float32) -> tuple[LayerNormParams, ...]:
+    """Returns gains of 1 and shifts of 0 for each cell, to train beside the stack's `params`."""
+    check_spec(spec)
+    dtype, sizes = as_float_dtype("dtype", dtype), _sizes(spec)
+    return tuple(
+        LayerNormParams(**{f: jnp.full(size, f != "bias_c", dtype) for f, size in sizes.items()})
+        for _ in range(spec.num_cells)
+    )
+
+
+def check_layer_norm(spec: Spec, norms: object) -> tuple[LayerNormParams, ...]:
+    """Returns `norms` as a tuple, or raises if they do not fit `spec`."""
+    sizes = _sizes(spec)
+    if not isinstance(norms, tuple | list) or not all(
+        isinstance(norm, LayerNormParams) for norm in norms
+    ):
+        raise TypeError(
+            "`layer_norm` must be one LayerNormParams a cell, as `init_layer_norm(spec)` returns, "
+            f"but got {type(norms).__name__}."
+        )
+    if len(norms) != spec.num_cells:
+        raise ValueError(
+            f"`layer_norm` has {len(norms)} entries, but the spec has {spec.num_cells} cells."
+        )
+    for index, norm in enumerate(norms):
+        for field, value in norm._asdict().items():
+            name = f"layer_norm[{index}].{field}"
+            came = None if value is None else as_float_array(name, value).shape
+            needed = (sizes[field],) if field in sizes else None
+            if came != needed:
+                raise ValueError(
+                    f"`{name}` has shape {came}, but the spec needs {needed}. "
+                    "See `init_layer_norm`."
+                )
+    return tuple(norms)
+
+
+def _standardize(x: jax.Array, epsilon: float) -> jax.Array:
+    centered = x - x.mean(-1, keepdims=True)
+    variance = jnp.mean(centered**2, -1, keepdims=True)
+    # At a constant vector the slope is epsilon ** -0.5, which compounds over steps of silence.
+    return centered * jnp.where(variance == 0, 0, jax.lax.rsqrt(variance + epsilon))
+
+
+def _rescale(x: jax.Array, scale: jax.Array, shift: jax.Array | None) -> jax.Array:
+    return add_bias(x * jnp.broadcast_to(scale, x.shape), shift)
+
+
+@dataclasses.dataclass
+class NormalizedWiring(Wiring):
+    """Replaces each product `W v` by `scale * N(W v)`, and normalizes an LSTM's `c` for `h`."""
+
+    cell: GatedCell[Any]
+    norm: LayerNormParams
+    epsilon: float
+
+    def from_x(self) -> Activation:
+        return self._product((self.params.w_ih, self.norm.scale_ih, self.params.b_ih), slice(None))
+
+    def from_h(self, rows: slice = slice(None)) -> Activation:
+        return self._product((self.params.w_hh, self.norm.scale_hh, self.params.b_hh), rows)
+
+    def read_cell_state(self, c: jax.Array) -> jax.Array:
+        assert self.norm.scale_c is not None
+        return _rescale(_standardize(c, self.epsilon), self.norm.scale_c, self.norm.bias_c)
+
+    def _product(self, arrays: tuple[jax.Array | None, ...], rows: slice) -> Activation:
+        weight, scale, shift = take_rows(arrays, rows)
+        product, first = self.linear(weight, None), rows.start or 0
+        ends = itertools.accumulate(self.cell.normalized_together)
+        cuts = [end * self.cell.spec.hidden_size - first for end in ends]
+        cuts = [cut for cut in cuts if 0 < cut < len(weight)]
+
+        def apply(v: jax.Array) -> jax.Array:
+            parts = [_standardize(part, self.epsilon) for part in jnp.split(product(v), cuts, -1)]
+            return _rescale(jnp.concatenate(parts, -1), scale, shift)
+
+        return apply

@@ -1,0 +1,1 @@
+"""Turns a traced cell into a fast loop. docs/architecture.md describes the stages."""

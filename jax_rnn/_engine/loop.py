@@ -1,0 +1,92 @@
+"""One traced cell over time: what the compiler is given, and the plain scan that defines it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_rnn._engine import chunks
+from jax_rnn._engine.time import Rules, Steps, TimedStep, scan_steps
+from jax_rnn._sharding import type_without_axis, vary_like, zeros_with_axis
+from jax_rnn._tracing import Traced, trace
+from jax_rnn._types import Implementation, PyTree, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """All that is static about running a cell over time."""
+
+    cell: Traced  # Of `(carry, x, time)`.
+    batch_shape: Shape
+    backward: bool
+    time_major: bool  # Whether arrays that span time have it first in memory.
+    implementation: Implementation
+    precision: str | None
+
+
+class Arrays(NamedTuple):
+    """A loop's arrays. The same loop may be given any number of steps."""
+
+    constants: list[jax.Array]
+    carry: PyTree
+    steps: Steps
+    rules: Rules
+
+
+RunLoop: TypeAlias = Callable[[Arrays], tuple[PyTree, PyTree]]
+
+
+def as_loop_carry(carry: PyTree, others: PyTree) -> PyTree:
+    """The carry in the types that it will have after a step."""
+
+    def strong(leaf: jax.Array) -> jax.Array:
+        return lax.convert_element_type(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf
+
+    return vary_like(jax.tree.map(strong, carry), carry, others)
+
+
+def trace_cell(
+    cell: TimedStep, carry: PyTree, inputs: PyTree, time_axis: int, is_timed: bool, arrays: PyTree
+) -> tuple[Traced, list[jax.Array]]:
+    """Calls `cell` once, on tracers for one step. `arrays` are all that the loop will be given."""
+    x = jax.tree.map(lambda leaf: type_without_axis(leaf, time_axis), inputs)
+    time = jax.ShapeDtypeStruct((), np.int32) if is_timed else None
+    return trace(cell, jax.tree.map(jax.typeof, carry), x, time, inputs=arrays)
+
+
+def length(loop: Loop, steps: Steps) -> int:
+    """How many steps there are."""
+    return jax.tree.leaves(steps)[0].shape[len(loop.batch_shape)]
+
+
+def scan(loop: Loop, arrays: Arrays) -> tuple[PyTree, PyTree]:
+    """Runs the loop as the plain scan."""
+    cell = functools.partial(loop.cell, arrays.constants)
+    return scan_steps(cell, *arrays[1:], backward=loop.backward, axis=len(loop.batch_shape))
+
+
+def in_chunks(
+    run: RunLoop, loop: Loop, arrays: Arrays, *, size: int | None, recompute: bool
+) -> tuple[PyTree, PyTree]:
+    """Gives `run` at most `size` steps at a time."""
+    axis, steps = len(loop.batch_shape), length(loop, arrays.steps)
+    if size is None or not chunks.is_needed(steps, size):
+        return run(arrays)
+
+    def run_chunk(carry: PyTree, chunk: Steps) -> tuple[PyTree, PyTree]:
+        return run(arrays._replace(carry=carry, steps=chunk))
+
+    (final,), outputs = chunks.run(
+        [chunks.Direction(run_chunk, loop.backward, arrays.carry)],
+        arrays.steps,
+        jax.tree.map(lambda y: zeros_with_axis(y, axis, steps), loop.cell.result_types[1]),
+        size=size,
+        time_major=loop.time_major,
+        recompute=recompute,
+        axis=axis,
+    )
+    return final, outputs

@@ -1,0 +1,117 @@
+"""Runs a checked call of a stack: brings it to one layout, and hands it to a backend."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_rnn._cells import cell_of
+from jax_rnn._cells.protocol import cast_floats
+from jax_rnn._engine import layers, noise, time
+from jax_rnn._engine.call import Arguments, Call
+from jax_rnn._engine.devices import on_each_platform, with_rows_in_place
+from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
+from jax_rnn._params import Carry
+from jax_rnn._sharding import vary_like
+from jax_rnn._spec import runs_backward
+from jax_rnn._types import PyTree
+
+
+class _Rows(NamedTuple):
+    """The arrays that have the batch axes first."""
+
+    inputs: jax.Array
+    carry: Carry | None
+    lengths: jax.Array | None
+    mask: jax.Array | None
+    resets: jax.Array | None
+    reset_carry: Carry | None
+    noise: noise.Noise
+
+
+def run(runners: Mapping[str, Runner], call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
+    """Returns the final carry, the outputs and, if they are wanted, the carries of all steps."""
+    params, inputs, carry, lengths, mask, resets, reset_carry, key, norms = arguments
+    batch_ndim = len(call.batch_shape)
+    time_axis = 0 if call.time_major else batch_ndim
+    inputs, mask, resets = time.move_axis((inputs, mask, resets), time_axis, batch_ndim)
+    rows = _Rows(inputs, carry, lengths, mask, resets, reset_carry, noise.draw(call, key))
+    run_rows = functools.partial(_run_rows, runners, call)
+    with jax.named_scope(f"jax_rnn_{type(call.spec).__name__.removesuffix('Spec').lower()}"):
+        final, *timed = with_rows_in_place(run_rows, (params, norms or ()), rows, batch_ndim)
+    return final, *time.move_axis(timed, batch_ndim, time_axis)
+
+
+def _run_rows(runners: Mapping[str, Runner], call: Call, weights: PyTree, rows: _Rows) -> PyTree:
+    spec, cell, batch_shape = call.spec, cell_of(call.spec), rows.inputs.shape[:-2]
+    wide = jnp.promote_types(call.dtype, jnp.float32)
+    if rows.carry is None:
+        rows = rows._replace(carry=(cell.zero_carry(batch_shape, wide),) * spec.num_cells)
+    if rows.resets is not None and rows.reset_carry is None and not cell.starts_at_zero:
+        fresh = time.without_keys(cell.zero_carry(batch_shape, wide))
+        rows = rows._replace(reset_carry=(fresh,) * spec.num_cells)
+    inputs, carry, lengths, mask, resets, reset_carry, masks = jax.tree.map(
+        lambda a: a.reshape(math.prod(batch_shape), *a.shape[len(batch_shape) :]), rows
+    )
+
+    if 0 in inputs.shape:
+        final, outputs = carry, vary_like(layers.no_outputs(call, carry, inputs), rows)
+    else:
+        mask, restarts = time.real_steps(lengths, mask, call.steps), None
+        if resets is not None:
+            ways = [runs_backward(spec, way) for way in range(spec.num_directions)]
+            restarts = jnp.stack([time.restarts(resets, mask, backward=b) for b in ways], axis=-1)
+        cells = Cells(weights[0], reset_carry or (), weights[1], masks.kept_units)
+        timed = Timed(inputs, mask, restarts, masks.kept, masks.held)
+        final, outputs = on_each_platform(
+            runners, functools.partial(_run_with, call), cells, carry, timed, masks.kept_features
+        )
+
+    results = [final, outputs.y.astype(call.dtype)]
+    if call.options.return_carries:
+        results.append(_carries(call, carry, outputs, mask))
+    return jax.tree.map(lambda a: a.reshape(*batch_shape, *a.shape[1:]), results)
+
+
+def _run_with(
+    call: Call, runner: Runner, cells: Cells, carry: Carry, timed: Timed, kept_features: PyTree
+) -> tuple[Carry, Outputs]:
+    """Runs in the backend's type, and returns results in the user's."""
+    cast = timed._replace(inputs=timed.inputs.astype(runner.dtype))
+    arrays: PyTree = (*cast_floats((cells, carry), runner.dtype), cast, kept_features)
+    final, outputs = layers.run(runner, call, *vary_like(arrays, arrays))
+    final = jax.tree.map(lambda new, old: new.astype(old.dtype), final, carry)
+    if runner.dtype != call.state_dtype and timed.mask is not None:
+        final = time.select_rows(timed.mask.any(axis=1), final, carry)  # Spare empty rows rounding.
+    return final, outputs._replace(y=outputs.y.astype(call.dtype))
+
+
+def _carries(call: Call, initial: Carry, outputs: Outputs, mask: jax.Array | None) -> Carry:
+    """Each cell's carry after each step. At a skipped step it is the one that passes through."""
+
+    def of_cell(index: int, start: jax.Array, history: jax.Array) -> jax.Array:
+        way = index % call.spec.num_directions
+        history = history[..., way].astype(start.dtype)
+        if mask is None or 0 in mask.shape:
+            return history
+        numbers, steps = lax.broadcasted_iota(jnp.int32, mask.shape, 1), mask.shape[1]
+        if runs_backward(call.spec, way):
+            last = lax.cummin(jnp.where(mask, numbers, steps), 1, reverse=True)
+        else:
+            last = lax.cummax(jnp.where(mask, numbers, -1), 1)
+        places = last.reshape(last.shape + (1,) * (history.ndim - 2))
+        passed = jnp.take_along_axis(history, places, axis=1, mode="clip")
+        return time.select_rows((last < 0) | (last == steps), start[:, None], passed)
+
+    return tuple(
+        jax.tree.map(
+            functools.partial(of_cell, index),
+            start,
+            outputs.carries[index // call.spec.num_directions],
+        )
+        for index, start in enumerate(initial)
+    )

@@ -1,0 +1,150 @@
+"""What the three primitives of `autodiff` compute, in terms of the scan, and their types."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jax_rnn._sharding import vary_like
+from jax_rnn._transforms import groups
+from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
+
+
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """The primitives' parameter."""
+
+    kernel: Kernel[Any]
+    call: Any = dataclasses.field(repr=False)
+    save: bool = False  # Run: whether it returns residuals.
+    wanted: Gradients | None = None  # Backward: for each leaf, whether its gradient is wanted.
+    weight_sets: int | None = None  # Backward: how many weight gradients, if any are wanted.
+    copied: bool = False  # Whether `vmap` has copied the residuals to other groups.
+
+
+def leaves_by_field(operands: Any, is_leaf: Callable[[Any], bool] | None = None) -> Gradients:
+    """The leaves of the operands that have derivatives."""
+    return Gradients(*(jax.tree.leaves(getattr(operands, f), is_leaf) for f in Gradients._fields))
+
+
+def _only(parts: Gradients, flags: Gradients | None) -> Gradients:
+    assert flags is not None
+    return Gradients(
+        *(
+            [leaf if keep else None for leaf, keep in zip(part, own, strict=True)]
+            for part, own in zip(parts, flags, strict=True)
+        )
+    )
+
+
+def _scan(static: Static, operands: Operands, moving: Gradients | None = None) -> Results:
+    """The results, with those leaves replaced that `moving` holds."""
+    for field, new in {} if moving is None else moving._asdict().items():
+        old, structure = jax.tree.flatten(getattr(operands, field))
+        leaves = [b if a is None else a for a, b in zip(new, old, strict=True)]
+        operands = operands._replace(**{field: jax.tree.unflatten(structure, leaves)})
+    joined = groups.joined(operands, groups.count(operands.weights))
+    with jax.default_matmul_precision(static.call.precision):
+        results = groups.for_each(functools.partial(static.kernel.define, static.call), joined)
+    return groups.regroup(results, groups.count(operands.inputs))
+
+
+def _with_sets(operands: Operands, sets: int | None) -> Operands:
+    sets = max(sets or 1, groups.count(operands.weights))
+    return operands._replace(weights=groups.repeat(operands.weights, sets))
+
+
+def run(static: Static, operands: Operands) -> Any:
+    """The results, and zeros for the residuals."""
+    types = run_types(static, jax.tree.map(jax.typeof, operands))[1]
+    residuals = vary_like(tuple(jnp.zeros(t.shape, t.dtype) for t in types), operands)
+    return _scan(static, operands), residuals
+
+
+def tangent(static: Static, operands: Operands, saved: Any, tangents: Gradients) -> Results:
+    """The change of the results."""
+    given = jax.tree.leaves(tangents.weights)
+    operands = _with_sets(operands, len(given[0]) if given else None)
+    weights = groups.repeat(tangents.weights, groups.count(operands.weights))
+    flags = Gradients(*([leaf is not None for leaf in part] for part in tangents))
+    moving = _only(leaves_by_field(operands), flags)
+    scan = functools.partial(_scan, static, operands)
+    return jax.jvp(scan, [moving], [tangents._replace(weights=weights)])[1]
+
+
+def backward(static: Static, operands: Operands, saved: Any, cotangents: Results) -> Gradients:
+    """The wanted gradients."""
+    operands = _with_sets(operands, static.weight_sets)
+    moving = _only(leaves_by_field(operands), static.wanted)
+    results, pull_back = jax.vjp(functools.partial(_scan, static, operands), moving)
+    if cotangents.outputs is None:
+        cotangents = cotangents._replace(outputs=jax.tree.map(jnp.zeros_like, results.outputs))
+    return summed(static, pull_back(cotangents)[0])
+
+
+def keep_wanted(static: Static, operands: Operands, gradients: Gradients) -> Gradients:
+    """A kernel's gradients, as lists with None for each leaf that is not wanted."""
+    assert static.wanted is not None
+
+    def flatten(field: str, flags: tuple[bool, ...]) -> list[Any]:
+        structure: Any = jax.tree.structure(getattr(operands, field))
+        return structure.flatten_up_to(getattr(gradients, field)) if any(flags) else list(flags)
+
+    return _only(Gradients(*map(flatten, Gradients._fields, static.wanted)), static.wanted)
+
+
+def summed(static: Static, gradients: Gradients) -> Gradients:
+    """Adds up the weights' gradients into as many sets as are wanted."""
+    if static.weight_sets is None:
+        return gradients
+    return gradients._replace(weights=groups.sum_to(gradients.weights, static.weight_sets))
+
+
+# Starting from an operand's type keeps its sharding and its varying axes.
+
+
+def _lead(operands: Operands) -> Any:
+    return jax.tree.leaves(operands.inputs)[0]
+
+
+def _per_row(lead: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    sharding = lead.sharding.update(spec=PartitionSpec(*tuple(lead.sharding.spec)[:2]))
+    return lead.update(shape=(*lead.shape[:2], *shape), dtype=dtype, sharding=sharding)
+
+
+def _strong(types: Any) -> Any:
+    return jax.tree.map(lambda t: t.update(weak_type=False), types)
+
+
+def run_types(static: Static, operands: Operands) -> Any:
+    """The types of `run`'s results."""
+    kernel, call, lead = static.kernel, static.call, _lead(operands)
+    steps = lead.shape[2]
+    outputs = jax.tree.map(
+        lambda t: _per_row(lead, (steps, *t.shape), t.dtype), kernel.output_types(call, operands)
+    )
+    saved = kernel.residual_types(call, steps) if static.save else ()
+    residuals = tuple(_per_row(lead, t.shape, t.dtype) for t in saved)
+    return _strong((Results(operands.carry, outputs), residuals))
+
+
+def tangent_types(static: Static, operands: Operands, saved: Any, tangents: Gradients) -> Results:
+    """The types of `tangent`'s results."""
+    return _strong(Results(operands.carry, saved[0]))
+
+
+def backward_types(static: Static, operands: Operands, saved: Any, cotangents: Results) -> Any:
+    """The types of `backward`'s results."""
+
+    def gradient(weight: Any) -> Any:
+        own = static.weight_sets != weight.shape[0]  # Then they lie where their groups do.
+        spec = tuple((_lead(operands) if own else weight).sharding.spec)[:1]
+        sharding = weight.sharding.update(spec=PartitionSpec(*spec))
+        return weight.update(shape=(static.weight_sets, *weight.shape[1:]), sharding=sharding)
+
+    types = _only(leaves_by_field(operands), static.wanted)
+    return _strong(types._replace(weights=jax.tree.map(gradient, types.weights)))
