@@ -62,7 +62,7 @@ bench-memory: .venv-peers/.notebooks
 	$(PEERS)/python benchmarks/memory.py $(ARGS)
 
 bench-containers: .venv/.package
-	$(BIN)/python benchmarks/containers.py
+	$(BIN)/python benchmarks/containers.py $(ARGS)
 
 notebooks: .venv-peers/.jupyter
 	$(PEERS)/jupyter lab examples $(ARGS)

@@ -3,6 +3,7 @@
 The pool's size is fixed when JAX starts, so each setting has a process, and they take turns.
 """
 
+import argparse
 import contextlib
 import functools
 import multiprocessing
@@ -10,7 +11,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 import timing
-from cases import STANDARD, Case
+from cases import CASES, STANDARD, Case
 from contestant import jax_runner, ours
 
 from jax_rnn._backends.cpu import cores
@@ -39,6 +40,11 @@ def _milliseconds(case: Case, gradient: bool) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
+    names = parser.parse_args().cases
+    if unknown := set(names) - set(CASES):
+        parser.error(f"there is no case {', '.join(sorted(unknown))}")
     print(timing.processor())
     timing.print_header("Milliseconds, and then multiples of them:", "Case", *SETTINGS)
     spawn = multiprocessing.get_context("spawn")
@@ -47,7 +53,7 @@ def main() -> None:
             stack.enter_context(ProcessPoolExecutor(1, spawn, _apply, (variables,)))
             for variables in SETTINGS.values()
         ]
-        for case in STANDARD:
+        for case in [CASES[name] for name in names] or STANDARD:
             for gradient in (False, True):
                 rounds = [
                     [each.submit(_milliseconds, case, gradient).result() for each in processes]
