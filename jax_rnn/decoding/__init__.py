@@ -1,10 +1,11 @@
-"""Teacher forcing, greedy decoding, sampling and beam search over any step function."""
+"""Teacher forcing, sampling, beam search and rollouts over any step function, and CTC decoding."""
 
 from jax_rnn.decoding._beam import BeamResult, BeamTrace, beam_search
 from jax_rnn.decoding._ctc import CTCResult, ctc_beam_search, ctc_greedy
 from jax_rnn.decoding._forcing import ForcedResult, ScheduledResult, scheduled_sample, teacher_force
 from jax_rnn.decoding._generate import DecodeResult, greedy, sample
 from jax_rnn.decoding._loss import sequence_loss
+from jax_rnn.decoding._rollout import RolloutResult, rollout
 from jax_rnn.decoding._scores import Candidates, penalized_score
 from jax_rnn.decoding._tree import gather_tree
 
@@ -15,6 +16,7 @@ __all__ = [
     "Candidates",
     "DecodeResult",
     "ForcedResult",
+    "RolloutResult",
     "ScheduledResult",
     "beam_search",
     "ctc_beam_search",
@@ -22,6 +24,7 @@ __all__ = [
     "gather_tree",
     "greedy",
     "penalized_score",
+    "rollout",
     "sample",
     "scheduled_sample",
     "sequence_loss",

@@ -1,20 +1,40 @@
 """Beam search. Shapes use B for the batch, K for the beams and V for the vocabulary."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_rnn._rows import at_least_float32, reshape_rows, split_rows_like
+from jax_rnn._serializable import serializable
 from jax_rnn._sharding import vary_like
 from jax_rnn._spec import as_flag, as_size
-from jax_rnn.decoding._checks import Step, as_end_token, as_integers, as_state, call_step
-from jax_rnn.decoding._rows import log_probabilities, select_rows
+from jax_rnn._tracing import call_cached
+from jax_rnn._types import ArrayOrList, PyTree
+from jax_rnn.decoding._checks import (
+    State,
+    Step,
+    as_end_token,
+    as_integers,
+    as_start,
+    as_state,
+    call_step,
+    check_function,
+)
+from jax_rnn.decoding._rows import (
+    Tree,
+    log_probabilities,
+    pick,
+    select_rows,
+)
 from jax_rnn.decoding._scores import Candidates, ScoreFn, penalized_score
 from jax_rnn.decoding._tree import backtrack
 
 
+@serializable
 class BeamTrace(NamedTuple):
     """What the beam held after each step, laid out for `gather_tree`.
 
@@ -31,16 +51,20 @@ class BeamTrace(NamedTuple):
     num_steps: Array
 
 
-class BeamResult(NamedTuple):
+@serializable
+class BeamResult(NamedTuple, Generic[State]):
     """Each row's hypotheses, best first.
 
-    If there are fewer than `beam_size`, the rest are empty and unfinished, and score -inf.
+    If there are fewer than `beam_size`, the rest are empty and unfinished, and score -inf. A
+    hypothesis whose logits ban every token is dropped. One whose logits hold a NaN stops there,
+    unfinished, and comes first with a score of NaN.
 
     Attributes:
-        tokens: `[batch, beams, max_steps]`, without the start token and padded with the end token.
+        tokens: `[batch, beams, max_steps]`, without the start token. They are padded with the end
+            token, or with -1 if there is none.
         lengths: `[batch, beams]`, counting the end token.
         log_probs: `[batch, beams]`, each hypothesis's log-probability under the model.
-        finished: `[batch, beams]`, false where `max_steps` came before an end token.
+        finished: `[batch, beams]`, true where the hypothesis took the end token.
         state: Each hypothesis's state after the step that gave its last token, with
             `[batch, beams]` first in each leaf.
         scores: `[batch, beams]`, what they are ranked by.
@@ -51,7 +75,7 @@ class BeamResult(NamedTuple):
     lengths: Array
     log_probs: Array
     finished: Array
-    state: Any
+    state: State
     scores: Array
     trace: BeamTrace
 
@@ -65,7 +89,7 @@ class _Hypotheses(NamedTuple):
     finished: Array
     last_token: Array
     slot: Array  # Where the trace holds the last token: at step `lengths - 1`, in this slot.
-    state: Any
+    state: PyTree
 
 
 class _Search(NamedTuple):
@@ -75,17 +99,17 @@ class _Search(NamedTuple):
 
 
 def beam_search(
-    step: Step,
-    state: Any,
-    start_tokens: ArrayLike,
+    step: Step[State],
+    state: State,
+    start_tokens: ArrayOrList,
     *,
-    end_token: ArrayLike,
+    end_token: ArrayLike | None = None,
     max_steps: int,
     beam_size: int,
     length_penalty: ArrayLike = 0.0,
-    score_fn: ScoreFn | None = None,
+    score_fn: ScoreFn[State] | None = None,
     keep_finished: bool = True,
-) -> BeamResult:
+) -> BeamResult[State]:
     """Keeps each row's best `beam_size` hypotheses at each step, until all of them have ended.
 
     Finished hypotheses keep competing with the others for a place in the beam.
@@ -96,7 +120,7 @@ def beam_search(
             close over what does not change, such as an attention memory.
         state: Any pytree with the batch first in each leaf. The search tiles and reorders it.
         start_tokens: `[batch]`, the first tokens that `step` is given.
-        end_token: The token that ends a hypothesis.
+        end_token: The token that ends a hypothesis. With None, all take `max_steps` tokens.
         max_steps: The most tokens in a hypothesis. Static under `jit`.
         beam_size: Hypotheses kept for each row. Static under `jit`.
         length_penalty: The score is `log_prob / ((5 + n) / 6) ** length_penalty`, where `n` counts
@@ -106,32 +130,62 @@ def beam_search(
             A score of -inf drops its candidate. See `penalized_score`.
         keep_finished: Whether a finished hypothesis that was pushed out of the beam may still be
             in the result. If false, the result is the last beam, as in TensorFlow.
+
+    Examples:
+        Token 1 is the likelier start, but token 2 is sure to be followed by the end token, 0.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import decoding
+        >>> following = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [1.0, 0.0, 0.0]]))
+        >>> def step(state, tokens):
+        ...     return state, following[tokens]
+        >>> result = decoding.beam_search(step, (), [0], end_token=0, max_steps=3, beam_size=2)
+        >>> result.tokens[0].tolist()
+        [[2, 0, 0], [1, 0, 0]]
     """
     start = jnp.asarray(as_integers("start_tokens", start_tokens, "batch"), jnp.int32)
-    max_steps, beams = as_size("max_steps", max_steps), as_size("beam_size", beam_size)
-    score_fn = _as_score_fn(score_fn, length_penalty)
-    batch = start.shape[0]
-    state, start = jax.tree.map(lambda a: _tile(a, beams), (as_state(state, batch), start))
-    end, logits_type = as_end_token(end_token, step, state, start)
-    dtype = jnp.promote_types(logits_type.dtype, jnp.float32)
+    search = functools.partial(
+        _search,
+        step=step,
+        end_token=end_token,
+        max_steps=as_size("max_steps", max_steps),
+        beams=as_size("beam_size", beam_size),
+        score_fn=_as_score_fn(score_fn, length_penalty),
+        keep_finished=as_flag("keep_finished", keep_finished),
+    )
+    return call_cached(search, as_state(state, start.shape[0]), start)
 
-    slots = jnp.tile(jnp.arange(beams, dtype=jnp.int32), batch)
+
+def _search(
+    state: State,
+    start: Array,
+    *,
+    step: Step[State],
+    end_token: ArrayLike | None,
+    max_steps: int,
+    beams: int,
+    score_fn: ScoreFn[State],
+    keep_finished: bool,
+) -> BeamResult[State]:
+    tiled = jax.tree.map(lambda leaf: _tile(leaf, beams), (state, start))
+    state, start, logits_type = as_start(step, *tiled)
+    end = as_end_token(end_token, logits_type.shape[1])
+
+    slots = _slots(start, beams)
     # All slots start alike, so all but one start empty; otherwise they would stay alike.
-    first = jnp.where(slots == 0, 0, -jnp.inf).astype(dtype)
+    first = jnp.where(slots == 0, 0, -jnp.inf).astype(at_least_float32(logits_type.dtype))
     beam = _Hypotheses(first, first, 0 * slots, jnp.zeros_like(slots, bool), start, slots, state)
     fallen = beam._replace(scores=jnp.full_like(first, -jnp.inf))
-    shape = (max_steps, batch, beams)
-    trace = BeamTrace(
-        ids=jnp.full(shape, end),
-        parents=jnp.broadcast_to(slots.reshape(batch, beams), shape),
-        scores=jnp.full(shape, -jnp.inf, dtype),
-        num_steps=jnp.int32(0),
+    ids, parents, scores = (
+        lax.broadcast(array, [max_steps])
+        for array in _split([0 * slots + end, slots, fallen.scores], beams)
     )
+    trace = BeamTrace(ids, parents, scores, num_steps=jnp.int32(0))
 
     def unfinished(search: _Search) -> Array:
         return (search.trace.num_steps < max_steps) & _is_live(search.beam).any()
 
-    search = _Search(beam, fallen if as_flag("keep_finished", keep_finished) else None, trace)
+    search = _Search(beam, fallen if keep_finished else None, trace)
     search = lax.while_loop(
         unfinished,
         lambda search: _advance(search, step, score_fn, end, beams),
@@ -140,11 +194,10 @@ def beam_search(
     return _result(search, end, beams)
 
 
-def _as_score_fn(score_fn: Any, length_penalty: Any) -> ScoreFn:
+def _as_score_fn(score_fn: ScoreFn[State] | None, length_penalty: ArrayLike) -> ScoreFn[State]:
     if score_fn is None:
         return penalized_score(length_penalty)
-    if not callable(score_fn):
-        raise TypeError(f"`score_fn` must be a function (candidates, state), but got {score_fn!r}.")
+    check_function("score_fn", score_fn, "(candidates, state)")
     if isinstance(length_penalty, jax.core.Tracer) or length_penalty != 0:
         raise ValueError(
             "`length_penalty` and `score_fn` are both given, but `score_fn` replaces the default "
@@ -154,60 +207,79 @@ def _as_score_fn(score_fn: Any, length_penalty: Any) -> ScoreFn:
 
 
 def _is_live(beam: _Hypotheses) -> Array:
-    return ~beam.finished & (beam.scores != -jnp.inf)
+    return ~beam.finished & (beam.scores != -jnp.inf) & ~jnp.isnan(beam.log_probs)
 
 
 def _advance(search: _Search, step: Step, score_fn: ScoreFn, end: Array, beams: int) -> _Search:
     """Runs one step of the model, and keeps the best K of each row's K * V candidates."""
     beam, fallen, trace = search
     state, logits = call_step(step, beam.state, beam.last_token)
-    state = select_rows(beam.finished, beam.state, state)
-    candidates = _candidates(beam, logits, end)
+    added = log_probabilities(split_rows_like(logits, beam.scores, logits, gather_rest=True))
+    grows = _is_live(beam) & ~jnp.isnan(added).any(1)
+    state = select_rows(grows, state, beam.state)
+    candidates = _candidates(beam, added, grows, end)
     scores = _score(score_fn, candidates, state, beams)
 
-    rows, vocabulary = scores.shape
-    best, choices = lax.top_k(scores.reshape(rows // beams, beams * vocabulary), beams)  # [B, K]
-    parents, tokens = jnp.divmod(choices, vocabulary)
-    sources, last_token = _flat_rows(parents, beams), tokens.reshape(rows)
-    empty, slots = best.reshape(rows) == -jnp.inf, jnp.arange(rows, dtype=jnp.int32) % beams
+    best, choices = lax.top_k(_by_row(scores, beams), beams)  # [B, K]
+    parents, tokens = jnp.divmod(choices, scores.shape[1])
+    empty, grew = _merge(best) == -jnp.inf, _take(grows, parents)
+
+    def of_chosen(values: Array) -> Array:
+        return _merge(jnp.take_along_axis(_by_row(values, beams), choices, 1))
+
     chosen = _Hypotheses(
-        scores=best.reshape(rows),
-        log_probs=jnp.where(empty, -jnp.inf, candidates.log_probs[sources, last_token]),
-        lengths=candidates.lengths[sources, last_token],
-        finished=(last_token == end) & ~empty,
-        last_token=last_token,
-        slot=jnp.where(beam.finished[sources], beam.slot[sources], slots),
+        scores=_merge(best),
+        log_probs=jnp.where(empty, -jnp.inf, of_chosen(candidates.log_probs)),
+        lengths=_take(beam.lengths, parents) + grew.astype(jnp.int32),
+        finished=jnp.where(grew, _merge(tokens) == end, _take(beam.finished, parents)) & ~empty,
+        last_token=_merge(tokens),
+        slot=jnp.where(grew, _slots(beam.slot, beams), _take(beam.slot, parents)),
         # What `step` passed through is the same in all of a row's beams, and need not move.
-        state=jax.tree.map(lambda new, old: new if new is old else new[sources], state, beam.state),
+        state=jax.tree.map(
+            lambda new, old: new if new is old else _take(new, parents), state, beam.state
+        ),
     )
     if fallen is not None:
-        stays = jnp.zeros_like(empty).at[jnp.where(empty, rows, sources)].set(True, mode="drop")
+        kept_from = jnp.where(best == -jnp.inf, -1, parents)
+        slots = jnp.arange(beams, dtype=parents.dtype)
+        stays = _merge((kept_from[..., None] == slots[None, None]).any(1))
         leaving = beam._replace(
-            scores=jnp.where(beam.finished & ~stays, scores[:, end], -jnp.inf),
+            scores=jnp.where(beam.finished & ~stays, pick(scores, beam.last_token), -jnp.inf),
             state=jax.tree.map(
                 lambda new, old, kept: kept if new is old else old, state, beam.state, fallen.state
             ),
         )
         fallen = _best_of(fallen, leaving, beams)
+    ids = jnp.where(_split(grew, beams) | (best == -jnp.inf), tokens, end)
+    record = functools.partial(lax.dynamic_update_index_in_dim, index=trace.num_steps, axis=0)
     trace = BeamTrace(
-        ids=trace.ids.at[trace.num_steps].set(tokens),
-        parents=trace.parents.at[trace.num_steps].set(parents),
-        scores=trace.scores.at[trace.num_steps].set(best),
+        ids=record(trace.ids, ids),
+        parents=record(trace.parents, parents),
+        scores=record(trace.scores, best),
         num_steps=trace.num_steps + 1,
     )
     return _Search(chosen, fallen, trace)
 
 
-def _candidates(beam: _Hypotheses, logits: Array, end: Array) -> Candidates:
-    """Every extension of every hypothesis, `[B * K, V]`."""
-    ends = jnp.arange(logits.shape[1])[None] == end
-    live, done = _is_live(beam)[:, None], beam.finished[:, None]
-    added = jnp.where(live, log_probabilities(logits), jnp.where(done & ends, 0, -jnp.inf))
-    fields = beam.log_probs[:, None] + added, beam.lengths[:, None] + ~done, done | ends, done
+def _candidates(beam: _Hypotheses, added: Array, grows: Array, end: Array) -> Candidates:
+    """Every extension of every hypothesis, `[B * K, V]`.
+
+    One that has ended, or has met a NaN, cannot grow. It is its own only candidate.
+    """
+    tokens = jnp.arange(added.shape[1], dtype=jnp.int32)[None]
+    grows, done, so_far = grows[:, None], beam.finished[:, None], beam.log_probs[:, None]
+    is_itself = (tokens == jnp.maximum(end, 0)) & (so_far != -jnp.inf)
+    itself = jnp.where(is_itself, jnp.where(done, so_far, jnp.nan), -jnp.inf)
+    fields = (
+        jnp.where(grows, so_far + added, itself),
+        beam.lengths[:, None] + grows.astype(jnp.int32),
+        done | (grows & (tokens == end)),
+        done,
+    )
     return Candidates(*jnp.broadcast_arrays(*fields))
 
 
-def _score(score_fn: ScoreFn, candidates: Candidates, state: Any, beams: int) -> Array:
+def _score(score_fn: ScoreFn[State], candidates: Candidates, state: State, beams: int) -> Array:
     shown = _split(candidates, beams)
     scores, log_probs = score_fn(shown, _split(state, beams)), candidates.log_probs
     if getattr(scores, "shape", None) != shown.log_probs.shape:
@@ -215,9 +287,9 @@ def _score(score_fn: ScoreFn, candidates: Candidates, state: Any, beams: int) ->
             f"`score_fn` must return one score a candidate, of shape {shown.log_probs.shape}, but "
             f"gave {getattr(scores, 'shape', type(scores).__name__)}."
         )
-    scores = scores.reshape(log_probs.shape).astype(log_probs.dtype)
+    scores = split_rows_like(_merge(jnp.asarray(scores, log_probs.dtype)), log_probs)
     # A NaN of either sign has to rank first, where it is seen, instead of passing for no candidate.
-    scores = jnp.where(jnp.isnan(scores), jnp.nan, scores)
+    scores = jnp.where(jnp.isnan(scores) | jnp.isnan(log_probs), jnp.nan, scores)
     return jnp.where(log_probs == -jnp.inf, -jnp.inf, scores)
 
 
@@ -228,11 +300,10 @@ def _best_of(first: _Hypotheses, second: _Hypotheses, beams: int) -> _Hypotheses
     """
     scores = jnp.concatenate(_split([first.scores, second.scores], beams), 1)  # [B, 2K]
     which, slots = jnp.divmod(lax.top_k(scores, beams)[1], beams)
-    sources = _flat_rows(slots, beams)
-    from_first = which.reshape(sources.shape) == 0
+    from_first = _merge(which) == 0
 
     def take(a: Array, b: Array) -> Array:
-        return a if a is b else select_rows(from_first, a[sources], b[sources])
+        return a if a is b else select_rows(from_first, _take(a, slots), _take(b, slots))
 
     return jax.tree.map(take, first, second)
 
@@ -249,16 +320,29 @@ def _result(search: _Search, end: Array, beams: int) -> BeamResult:
 
 def _tile(leaf: Array, beams: int) -> Array:
     """`[B, ...]` to `[B * K, ...]`."""
-    batch, *rest = leaf.shape
-    return jnp.broadcast_to(leaf[:, None], (batch, beams, *rest)).reshape(batch * beams, *rest)
+    return _merge(jnp.moveaxis(lax.broadcast(leaf, [beams]), 0, 1))
 
 
-def _split(tree: Any, beams: int) -> Any:
+def _slots(like: Array, beams: int) -> Array:
+    """Each hypothesis's slot, `[B * K]`, laid out over devices as the integers `like` are."""
+    return jnp.zeros_like(like) + jnp.arange(like.shape[0], dtype=like.dtype) % beams
+
+
+def _split(tree: Tree, beams: int) -> Tree:
     """`[B * K, ...]` to `[B, K, ...]`."""
-    return jax.tree.map(lambda a: a.reshape(a.shape[0] // beams, beams, *a.shape[1:]), tree)
+    return jax.tree.map(lambda a: reshape_rows(a, 1, (a.shape[0] // beams, beams)), tree)
 
 
-def _flat_rows(slots: Array, beams: int) -> Array:
-    """`[B, K]` slots to their `[B * K]` row numbers."""
-    batch = slots.shape[0]
-    return (slots + beams * jnp.arange(batch, dtype=slots.dtype)[:, None]).reshape(batch * beams)
+def _merge(leaf: Array) -> Array:
+    """`[B, K, ...]` to `[B * K, ...]`."""
+    return reshape_rows(leaf, 2, (leaf.shape[0] * leaf.shape[1],))
+
+
+def _by_row(values: Array, beams: int) -> Array:
+    """`[B * K, V]` to `[B, K * V]`."""
+    return reshape_rows(values, 2, (values.shape[0] // beams, beams * values.shape[1]))
+
+
+def _take(leaf: Array, slots: Array) -> Array:
+    """Reorders `[B * K, ...]` by `[B, K]` slots, row by row, so that no row leaves its device."""
+    return _merge(jax.vmap(lambda row, own: row[own])(_split(leaf, slots.shape[1]), slots))

@@ -1,7 +1,7 @@
 """Checks of the tokens, states, step functions and settings that the decoders share."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,25 @@ import numpy as np
 from jax import Array
 
 from jax_rnn._checks import as_array
+from jax_rnn._rows import laid_out_like, split_rows_like
+from jax_rnn._trees import as_arrays, as_next_carry, as_pair, check_batch_axes
+from jax_rnn._types import PyTree
 
-Step: TypeAlias = Callable[[Any, Array], tuple[Any, Array]]
+State = TypeVar("State")
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+Step: TypeAlias = Callable[[State, Array], tuple[State, Array]]
+
+# The end token of a decoder that has none. No token equals it, so it can only be padding.
+NO_TOKEN = -1
 
 
-def is_concrete(array: Any) -> bool:
+def is_concrete(array: object) -> bool:
     """Whether the values of `array` can be read now."""
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
-def as_integers(name: str, value: Any, *axes: str) -> Any:
+def as_integers(name: str, value: object, *axes: str) -> Array | np.ndarray:
     """Returns an integer array with the named axes."""
     array = as_array(name, value)
     if array.size != 0 and not jnp.issubdtype(array.dtype, jnp.integer):
@@ -29,7 +38,9 @@ def as_integers(name: str, value: Any, *axes: str) -> Any:
     return array
 
 
-def as_setting(name: str, value: Any, needed: str, holds: Callable[[float], bool]) -> Any:
+def as_setting(
+    name: str, value: object, needed: str, holds: Callable[[float], bool]
+) -> Array | float:
     """Returns a number, which may be traced. A concrete one must be finite and pass `holds`."""
     array = as_array(name, value)
     if array.shape != ():
@@ -41,56 +52,74 @@ def as_setting(name: str, value: Any, needed: str, holds: Callable[[float], bool
     return number
 
 
-def as_state(state: Any, rows: int) -> Any:
-    """Returns a pytree of JAX arrays, or raises if a leaf lacks the batch axis."""
-
-    def convert(path: Any, leaf: Any) -> Array:
-        name = "state" + jax.tree_util.keystr(path)
-        array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(as_array(name, leaf))
-        if array.shape[:1] != (rows,):
-            raise ValueError(
-                f"`{name}` has shape {array.shape}, but every leaf of the state needs the batch "
-                f"axis, of size {rows}, first. Broadcast it, or let `step` close over it."
-            )
-        return array
-
-    return jax.tree.map_with_path(convert, state)
+def check_function(name: str, value: object, form: str) -> None:
+    """Raises unless `value` can be called."""
+    if not callable(value):
+        raise TypeError(f"`{name}` must be a function {form}, but got {value!r}.")
 
 
-def call_step(step: Any, state: Any, x: Any) -> tuple[Any, Any]:
-    """Calls `step`, and returns its state in the types of the old one, and its output."""
-    if not callable(step):
-        raise TypeError(f"`step` must be a function (state, x) -> (state, y), but got {step!r}.")
-    # The copy keeps `state` whole if `step` updates its containers in place.
-    result = step(jax.tree.map(lambda leaf: leaf, state), x)
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"`step` must return (state, output), but gave {type(result).__name__}.")
-    came: Any = jax.tree.structure(result[0])
-    if came != (wanted := jax.tree.structure(state)):
-        raise TypeError(
-            f"`step` must return (state, output) with the state's structure, {wanted}, but gave "
-            f"{came} first."
+def check_structure(tree: PyTree, like: PyTree, demand: str) -> None:
+    """Raises unless the two are nested alike."""
+    came: object = jax.tree.structure(tree)
+    if came != (wanted := jax.tree.structure(like)):
+        raise TypeError(f"{demand}, {wanted}, but gave {came}.")
+
+
+def as_sequences(name: str, tree: PyTree) -> tuple[PyTree, int, int]:
+    """Returns `[batch, time, ...]` leaves as JAX arrays, with the sizes of those two axes."""
+    tree = as_arrays(name, tree)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(tree)]
+    if not shapes or any(len(shape) < 2 or shape[:2] != shapes[0][:2] for shape in shapes):
+        raise ValueError(
+            f"`{name}` has leaves of shapes {shapes[:8]}, but must be arrays that all start with "
+            "the same [batch, time]."
         )
+    return tree, *shapes[0][:2]
 
-    def convert(path: Any, old: Array, new: Any) -> Array:
-        if new is old:
-            return old
-        new = jnp.asarray(new)
-        kinds = (jnp.floating, jnp.integer)
-        alike = any(all(jnp.issubdtype(a.dtype, kind) for a in (old, new)) for kind in kinds)
-        if new.shape != old.shape or not (alike or new.dtype == old.dtype):
+
+def as_state(state: State, rows: int) -> State:
+    """Returns a pytree of JAX arrays, or raises if a leaf lacks the batch axis."""
+    state = as_arrays("state", state)
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if leaf.shape[:1] != (rows,):
             raise ValueError(
-                f"`step` turned `state{jax.tree_util.keystr(path)}` from {old.dtype} {old.shape} "
-                f"into {new.dtype} {new.shape}. A state must keep its shape and kind of type."
+                f"`state{jax.tree_util.keystr(path)}` has shape {leaf.shape}, but every leaf of "
+                f"the state needs the batch axis, of size {rows}, first. Broadcast it, or let "
+                "`step` close over it."
             )
-        return new.astype(old.dtype) if alike else new
-
-    return jax.tree.map_with_path(convert, state, result[0]), result[1]
+    return state
 
 
-def as_end_token(end_token: Any, step: Step, state: Any, tokens: Array) -> tuple[Array, Any]:
-    """Traces one step to check its logits. Returns the end token, and the logits' type."""
-    end_token = as_integers("end_token", end_token)
+def call_step(
+    step: Callable[..., object], state: State, *arguments: PyTree
+) -> tuple[State, PyTree]:
+    """Calls `step`, and returns its state in the types and layout of the old one, and its output.
+
+    A leaf that `step` passes through stays the same object.
+    """
+    check_function("step", step, "(state, x) -> (state, y)")
+    # The copy keeps `state` whole if `step` updates its containers in place.
+    result = step(jax.tree.map(lambda leaf: leaf, state), *arguments)
+    new, y = as_pair(result, function="step", name="state")
+    check_structure(new, state, "`step` must return (state, output) with the state's structure")
+    return laid_out_like(as_next_carry(new, state, function="step", name="state"), state), y
+
+
+def as_output(y: Output, rows: Array) -> Output:
+    """Returns a step's output as arrays that are split over devices as `rows`, `[batch]`, is."""
+    y = as_arrays("y", y)
+    check_batch_axes("y", y, rows.shape, "Have `step` return the batch first in each leaf.")
+    return split_rows_like(y, rows)
+
+
+def as_start(
+    step: Step[State], state: State, tokens: Array
+) -> tuple[State, Array, jax.ShapeDtypeStruct]:
+    """Traces one step to check its logits.
+
+    Returns the state and tokens with their rows split over devices alike, and the logits' type.
+    """
+    state, tokens = split_rows_like((state, tokens), tokens, state)
     logits = jax.eval_shape(lambda *args: call_step(step, *args)[1], state, tokens)
     rows = tokens.shape[0]
     shape: tuple[int, ...] = getattr(logits, "shape", ())
@@ -99,10 +128,21 @@ def as_end_token(end_token: Any, step: Step, state: Any, tokens: Array) -> tuple
             f"`step` must return float logits of shape [{rows}, vocabulary] for "
             f"{rows} tokens, but gave {logits}."
         )
-    known = is_concrete(end_token) and not jax.export.is_symbolic_dim(shape[1])
-    if known and not 0 <= int(end_token) < shape[1]:
+    if shape[1] == 0:
+        raise ValueError(f"`step` gave logits of shape {shape}, so there is no token to choose.")
+    state, tokens = split_rows_like((state, tokens), tokens, logits)
+    return state, tokens, logits
+
+
+def as_end_token(end_token: object, vocabulary: int) -> Array:
+    """Returns the end token, or `NO_TOKEN` for None."""
+    if end_token is None:
+        return jnp.int32(NO_TOKEN)
+    end = as_integers("end_token", end_token)
+    known = is_concrete(end) and not jax.export.is_symbolic_dim(vocabulary)
+    if known and not 0 <= int(end) < vocabulary:
         raise ValueError(
-            f"`end_token` is {int(end_token)}, outside the vocabulary: `step` gives logits for the "
-            f"tokens 0..{shape[1] - 1}."
+            f"`end_token` is {int(end)}, outside the vocabulary: `step` gives logits for the "
+            f"tokens 0..{vocabulary - 1}. If there is no end token, pass None."
         )
-    return jnp.asarray(end_token, jnp.int32), logits
+    return jnp.asarray(end, jnp.int32)

@@ -13,14 +13,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_float_array, as_lengths
+from jax_rnn._rows import split_rows_like
+from jax_rnn._serializable import serializable
 from jax_rnn._sharding import vary_like
 from jax_rnn._spec import as_size
+from jax_rnn._types import ArrayOrList
 from jax_rnn.decoding._checks import as_integers, is_concrete
-from jax_rnn.decoding._rows import log_probabilities, split_rows_like
+from jax_rnn.decoding._rows import log_probabilities
 
 _NO_LABEL = -1
 
 
+@serializable
 class CTCResult(NamedTuple):
     """Label sequences: one a row from `ctc_greedy`, and several from `ctc_beam_search`.
 
@@ -36,7 +40,7 @@ class CTCResult(NamedTuple):
 
 
 def ctc_greedy(
-    logits: ArrayLike, *, seq_lengths: ArrayLike | None = None, blank_id: ArrayLike = 0
+    logits: ArrayLike, *, seq_lengths: ArrayOrList | None = None, blank_id: ArrayLike = 0
 ) -> CTCResult:
     """Takes each frame's likeliest class, merges the repeats and drops the blanks.
 
@@ -47,6 +51,14 @@ def ctc_greedy(
 
     Returns:
         Each row's labels. `log_probs` is that of the one alignment that was read.
+
+    Examples:
+        >>> import jax
+        >>> from jax_rnn import decoding
+        >>> logits = 5 * jax.nn.one_hot([[2, 2, 0, 2, 1, 1]], 3)
+        >>> result = decoding.ctc_greedy(logits)
+        >>> result.tokens.tolist(), result.lengths.tolist()
+        ([[2, 2, 1, 0, 0, 0]], [3])
     """
     return _greedy(*_checked(logits, seq_lengths, blank_id))
 
@@ -55,7 +67,7 @@ def ctc_beam_search(
     logits: ArrayLike,
     *,
     beam_size: int,
-    seq_lengths: ArrayLike | None = None,
+    seq_lengths: ArrayOrList | None = None,
     blank_id: ArrayLike = 0,
 ) -> CTCResult:
     """Finds the likeliest label sequences, keeping the best `beam_size` prefixes at each frame.
@@ -70,13 +82,25 @@ def ctc_beam_search(
         Each row's distinct label sequences, best first. Unused beams are empty, and have -inf.
         `log_probs` sums over a sequence's alignments. It is `-optax.ctc_loss` if all of the
         sequence's prefixes stayed in the beam, and otherwise lacks those that were dropped.
+
+    Examples:
+        The likeliest alignment is two blanks, but three others all spell the label 1.
+
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import decoding
+        >>> logits = jnp.log(jnp.array([[[0.6, 0.4], [0.6, 0.4]]]))
+        >>> result = decoding.ctc_beam_search(logits, beam_size=2)
+        >>> result.tokens.tolist(), result.lengths.tolist()
+        ([[[1, 0], [0, 0]]], [[1, 0]])
+        >>> [round(p, 2) for p in jnp.exp(result.log_probs[0]).tolist()]
+        [0.64, 0.36]
     """
     beams = as_size("beam_size", beam_size)
     return _beam_search(*_checked(logits, seq_lengths, blank_id), beams=beams)
 
 
 def _checked(
-    logits: ArrayLike, seq_lengths: ArrayLike | None, blank_id: ArrayLike
+    logits: ArrayLike, seq_lengths: ArrayOrList | None, blank_id: ArrayLike
 ) -> tuple[Array, Array | None, Array]:
     scores = as_float_array("logits", logits)
     if scores.ndim != 3:
@@ -90,7 +114,7 @@ def _checked(
         raise ValueError(
             f"`blank_id` is {int(blank)}, but `logits` has the classes 0..{classes - 1}."
         )
-    return scores, as_lengths(seq_lengths, (batch,), frames), blank
+    return scores, as_lengths(seq_lengths, (batch,), frames), jnp.asarray(blank, jnp.int32)
 
 
 def _frames(logits: Array, lengths: Array | None, blank: Array) -> tuple[Array, Array]:
@@ -111,7 +135,6 @@ def _frames(logits: Array, lengths: Array | None, blank: Array) -> tuple[Array, 
 
 @jax.jit
 def _greedy(logits: Array, lengths: Array | None, blank: Array) -> CTCResult:
-    blank = blank.astype(jnp.int32)
     log_probs, broken = _frames(logits, lengths, blank)
     best = log_probs.max(-1)
     classes = jnp.where(best == -jnp.inf, blank, lax.argmax(log_probs, 2, jnp.int32))
@@ -136,7 +159,6 @@ class _Prefixes(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="beams")
 def _beam_search(logits: Array, lengths: Array | None, blank: Array, *, beams: int) -> CTCResult:
-    blank = blank.astype(jnp.int32)
     log_probs, broken = _frames(logits, lengths, blank)
     batch, frames, classes = log_probs.shape
     # Each of a frame's K + 1 likeliest labels, unless it repeats the last, leads from a prefix to a

@@ -1,7 +1,8 @@
 """Decoders that follow one hypothesis a row: greedy decoding and sampling."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +10,38 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_key
+from jax_rnn._rows import at_least_float32, split_rows_like
+from jax_rnn._serializable import serializable
 from jax_rnn._sharding import vary_like, zeros_for
 from jax_rnn._spec import as_size
+from jax_rnn._tracing import call_cached
+from jax_rnn._types import ArrayOrList
 from jax_rnn.decoding._checks import (
+    State,
     Step,
     as_end_token,
     as_integers,
     as_setting,
+    as_start,
     as_state,
     call_step,
 )
 from jax_rnn.decoding._rows import log_probabilities, pick, select_rows
 
 
-class DecodeResult(NamedTuple):
+@serializable
+class DecodeResult(NamedTuple, Generic[State]):
     """One hypothesis a row.
 
+    A row whose logits hold a NaN, or ban every token, stops there without a token. It is not
+    finished, and its `log_probs` is NaN or -inf.
+
     Attributes:
-        tokens: `[batch, max_steps]`, without the start token and padded with the end token.
+        tokens: `[batch, max_steps]`, without the start token. They are padded with the end token,
+            or with -1 if there is none.
         lengths: `[batch]`, counting the end token.
         log_probs: `[batch]`, each hypothesis's log-probability under the model.
-        finished: `[batch]`, false where `max_steps` came before an end token.
+        finished: `[batch]`, true where the row took the end token.
         state: Each row's state after the step that gave its last token.
     """
 
@@ -37,21 +49,35 @@ class DecodeResult(NamedTuple):
     lengths: Array
     log_probs: Array
     finished: Array
-    state: Any
+    state: State
 
 
 def greedy(
-    step: Step, state: Any, start_tokens: ArrayLike, *, end_token: ArrayLike, max_steps: int
-) -> DecodeResult:
+    step: Step[State],
+    state: State,
+    start_tokens: ArrayOrList,
+    *,
+    end_token: ArrayLike | None = None,
+    max_steps: int,
+) -> DecodeResult[State]:
     """Takes the likeliest token at each step, until every row has ended.
 
     Args:
         step: `step(state, tokens) -> (state, logits)`, with `[batch]` tokens and
-            `[batch, vocabulary]` logits. A logit of -inf bans its token.
+            `[batch, vocabulary]` logits. A logit of -inf bans its token, and one of +inf wins.
         state: Any pytree with the batch first in each leaf.
         start_tokens: `[batch]`, the first tokens that `step` is given.
-        end_token: The token that ends a row.
+        end_token: The token that ends a row. With None, every row takes `max_steps` tokens.
         max_steps: The most tokens in a row. Static under `jit`.
+
+    Examples:
+        >>> import jax
+        >>> from jax_rnn import decoding
+        >>> def count_down(state, tokens):
+        ...     return state, jax.nn.one_hot(tokens - 1, 5)
+        >>> result = decoding.greedy(count_down, (), [4, 2], end_token=0, max_steps=5)
+        >>> result.tokens.tolist(), result.lengths.tolist()
+        ([[3, 2, 1, 0, 0], [1, 0, 0, 0, 0]], [4, 2])
     """
     return _generate(
         lambda _, log_probs: log_probs.argmax(-1), step, state, start_tokens, end_token, max_steps
@@ -60,16 +86,16 @@ def greedy(
 
 def sample(
     key: Array,
-    step: Step,
-    state: Any,
-    start_tokens: ArrayLike,
+    step: Step[State],
+    state: State,
+    start_tokens: ArrayOrList,
     *,
-    end_token: ArrayLike,
+    end_token: ArrayLike | None = None,
     max_steps: int,
     temperature: ArrayLike = 1.0,
     top_k: int | None = None,
     top_p: ArrayLike | None = None,
-) -> DecodeResult:
+) -> DecodeResult[State]:
     """Draws a token at each step, until every row has ended.
 
     `temperature`, `top_k` and `top_p` apply in that order. The result's `log_probs` are the model's
@@ -85,23 +111,39 @@ def sample(
         temperature: Divides the logits. 0 is greedy decoding.
         top_k: Keeps only this many of the likeliest tokens. Static under `jit`.
         top_p: Keeps the fewest likeliest tokens whose probabilities add up to at least this.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import decoding
+        >>> def step(state, tokens):
+        ...     return state, jnp.array([[0.0, 1.0, 2.0, 3.0]])
+        >>> result = decoding.sample(jax.random.key(0), step, (), [0], max_steps=50, top_k=2)
+        >>> sorted(set(result.tokens[0].tolist()))
+        [2, 3]
     """
     key = as_key("key", key)
-    heat = as_setting("temperature", temperature, "at least 0", lambda value: value >= 0)
+    # As arrays, new settings need no new program.
+    heat = jnp.asarray(as_setting("temperature", temperature, "at least 0", lambda t: t >= 0))
     if top_k is not None:
         top_k = as_size("top_k", top_k)
-    mass = None if top_p is None else as_setting("top_p", top_p, "in (0, 1]", lambda p: 0 < p <= 1)
+    mass = None
+    if top_p is not None:
+        mass = jnp.asarray(as_setting("top_p", top_p, "in (0, 1]", lambda p: 0 < p <= 1))
 
     def choose(time: Array, log_probs: Array) -> Array:
+        best, divisor = log_probs.max(-1), heat.astype(log_probs.dtype)
         # With the best at 0, a tiny temperature cannot turn every logit into -inf.
-        logits = (log_probs - log_probs.max(-1, keepdims=True)) / jnp.where(heat > 0, heat, 1)
-        drawn = _draw(jax.random.fold_in(key, time), logits, top_k, mass)
-        return jnp.where(heat > 0, drawn, log_probs.argmax(-1))
+        logits = (log_probs - best[:, None]) / jnp.where(divisor > 0, divisor, 1)
+        drawn = _draw(jax.random.fold_in(key, time), logits, top_k, mass).astype(jnp.int32)
+        # `argmax` finds a NaN, which then stops its row.
+        likeliest = lax.argmax(log_probs, 1, jnp.int32)
+        return jnp.where((divisor > 0) & ~jnp.isnan(best), drawn, likeliest)
 
     return _generate(choose, step, state, start_tokens, end_token, max_steps)
 
 
-def _draw(key: Array, logits: Array, top_k: int | None, top_p: Any) -> Array:
+def _draw(key: Array, logits: Array, top_k: int | None, top_p: Array | None) -> Array:
     if top_k is None and top_p is None:
         return jax.random.categorical(key, logits)
     vocabulary = logits.shape[-1]
@@ -109,44 +151,65 @@ def _draw(key: Array, logits: Array, top_k: int | None, top_p: Any) -> Array:
     if top_p is not None:
         probabilities = jax.nn.softmax(logits)
         likelier = jnp.cumsum(probabilities, -1) - probabilities
-        logits = jnp.where(likelier < top_p, logits, -jnp.inf)
+        kept = (likelier < top_p.astype(logits.dtype)) | (likelier == 0)
+        logits = jnp.where(kept, logits, -jnp.inf)
     return pick(tokens, jax.random.categorical(key, logits))
 
 
 def _generate(
     choose: Callable[[Array, Array], Array],
-    step: Step,
-    state: Any,
-    start_tokens: Any,
-    end_token: Any,
+    step: Step[State],
+    state: State,
+    start_tokens: ArrayOrList,
+    end_token: ArrayLike | None,
     max_steps: int,
-) -> DecodeResult:
+) -> DecodeResult[State]:
     start = jnp.asarray(as_integers("start_tokens", start_tokens, "batch"), jnp.int32)
     state, max_steps = as_state(state, start.shape[0]), as_size("max_steps", max_steps)
-    end, logits_type = as_end_token(end_token, step, state, start)
+    return call_cached(functools.partial(_loop, choose, step, end_token, max_steps), state, start)
+
+
+def _is_live(result: DecodeResult[State]) -> Array:
+    """A row that met bad logits has NaN or -inf, and neither passes the comparison."""
+    return ~result.finished & (result.log_probs > -jnp.inf)
+
+
+def _loop(
+    choose: Callable[[Array, Array], Array],
+    step: Step[State],
+    end_token: ArrayLike | None,
+    max_steps: int,
+    state: State,
+    start: Array,
+) -> DecodeResult[State]:
+    state, start, logits_type = as_start(step, state, start)
+    end = as_end_token(end_token, logits_type.shape[1])
 
     def unfinished(loop: tuple[Array, Array, DecodeResult]) -> Array:
         time, _, result = loop
-        return (time < max_steps) & ~result.finished.all()
+        return (time < max_steps) & _is_live(result).any()
 
     def extend(loop: tuple[Array, Array, DecodeResult]) -> tuple[Array, Array, DecodeResult]:
         time, last, result = loop
         state, logits = call_step(step, result.state, last)
-        log_probs, done = log_probabilities(logits), result.finished
-        tokens = jnp.where(done, end, choose(time, log_probs).astype(jnp.int32))
+        log_probs = log_probabilities(split_rows_like(logits, last, logits, gather_rest=True))
+        live, tokens = _is_live(result), choose(time, log_probs).astype(jnp.int32)
+        added = pick(log_probs, tokens)
+        taken = live & (added > -jnp.inf)
+        written = jnp.where(taken, tokens, end)
         result = DecodeResult(
-            tokens=lax.dynamic_update_index_in_dim(result.tokens, tokens, time, 1),
-            lengths=result.lengths + ~done,
-            log_probs=result.log_probs + jnp.where(done, 0, pick(log_probs, tokens)),
-            finished=tokens == end,
-            state=select_rows(done, result.state, state),
+            tokens=lax.dynamic_update_index_in_dim(result.tokens, written, time, 1),
+            lengths=result.lengths + taken.astype(jnp.int32),
+            log_probs=result.log_probs + jnp.where(live, added, 0),
+            finished=result.finished | (taken & (tokens == end)),
+            state=select_rows(taken, state, result.state),
         )
-        return time + 1, tokens, result
+        return time + 1, jnp.where(taken, tokens, last), result
 
     empty = DecodeResult(
         tokens=zeros_for(start[:, None], max_steps, jnp.int32) + end,
         lengths=jnp.zeros_like(start),
-        log_probs=jnp.zeros_like(start, jnp.result_type(logits_type.dtype, jnp.float32)),
+        log_probs=jnp.zeros_like(start, at_least_float32(logits_type.dtype)),
         finished=jnp.zeros_like(start, bool),
         state=state,
     )

@@ -1,6 +1,6 @@
 """Cross-entropy over padded sequences."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,19 @@ from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_array, as_float_array, as_lengths
 from jax_rnn._engine.time import real_steps
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import as_flag
+from jax_rnn._types import ArrayOrList
 from jax_rnn.decoding._checks import as_integers, as_setting, is_concrete
 from jax_rnn.decoding._rows import pick
 
 
 def sequence_loss(
     logits: ArrayLike,
-    targets: ArrayLike,
-    weights: ArrayLike | None = None,
+    targets: ArrayOrList,
+    weights: ArrayOrList | None = None,
     *,
-    seq_lengths: ArrayLike | None = None,
+    seq_lengths: ArrayOrList | None = None,
     average_across_timesteps: bool = True,
     average_across_batch: bool = True,
     divide_by: Literal["weights", "count"] = "weights",
@@ -45,6 +47,14 @@ def sequence_loss(
 
     Returns:
         A scalar, `[batch]`, `[time]` or `[batch, time]`, in at least float32.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import decoding
+        >>> logits, targets = jnp.zeros((1, 3, 4)), [[2, 1, -1]]
+        >>> loss = decoding.sequence_loss(logits, targets, seq_lengths=[2])
+        >>> round(float(jnp.exp(loss)))  # The perplexity of a guess among four tokens.
+        4
     """
     scores = as_float_array("logits", logits)
     tokens = as_integers("targets", targets, "batch", "time")
@@ -61,7 +71,7 @@ def sequence_loss(
     lengths = as_lengths(seq_lengths, (batch,), steps)
     _check_targets(tokens, weight, lengths, vocabulary)
 
-    dtype = jnp.result_type(scores, jnp.float32)
+    dtype = at_least_float32(scores.dtype)
     weight = jnp.ones(tokens.shape, dtype) if weight is None else jnp.asarray(weight, dtype)
     if (real := real_steps(lengths, None, steps)) is not None:
         weight = jnp.where(real, weight, 0)
@@ -69,7 +79,7 @@ def sequence_loss(
     losses = weight * _cross_entropy(
         jnp.where(counted[..., None], jnp.asarray(scores, dtype), 0),
         jnp.where(counted, jnp.asarray(tokens, jnp.int32), 0),
-        smoothing,
+        jnp.asarray(smoothing, dtype),
     )
     axes = (0,) * as_flag("average_across_batch", average_across_batch)
     axes += (1,) * as_flag("average_across_timesteps", average_across_timesteps)
@@ -79,7 +89,9 @@ def sequence_loss(
     return jnp.where(total == 0, 0, losses.sum(axes) / jnp.where(total == 0, 1, total))
 
 
-def _check_targets(targets: Any, weights: Any, lengths: Any, vocabulary: int) -> None:
+def _check_targets(
+    targets: ArrayOrList, weights: ArrayOrList | None, lengths: ArrayOrList | None, vocabulary: int
+) -> None:
     if not all(map(is_concrete, (targets, weights, lengths))):
         return
     targets = np.asarray(targets)
@@ -95,7 +107,7 @@ def _check_targets(targets: Any, weights: Any, lengths: Any, vocabulary: int) ->
         )
 
 
-def _cross_entropy(logits: Array, targets: Array, smoothing: Any) -> Array:
+def _cross_entropy(logits: Array, targets: Array, smoothing: Array) -> Array:
     log_probs = jax.nn.log_softmax(logits)
     known = (targets >= 0) & (targets < logits.shape[-1])
     losses = jnp.where(known, -pick(log_probs, targets), jnp.nan)

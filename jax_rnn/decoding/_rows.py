@@ -1,17 +1,10 @@
 """Row-by-row operations that the decoders share."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
+from jax import Array, lax
 
-from jax_rnn._sharding import explicit_axes
-
-Tree = TypeVar("Tree")
+from jax_rnn._rows import Tree, at_least_float32
 
 
 def select_rows(flags: Array, on_true: Tree, on_false: Tree) -> Tree:
@@ -23,33 +16,6 @@ def select_rows(flags: Array, on_true: Tree, on_false: Tree) -> Tree:
     return jax.tree.map(select, on_true, on_false)
 
 
-def split_rows_like(tree: Tree, *others: object, gather_rest: bool = False) -> Tree:
-    """On an explicit mesh, splits each leaf's rows as the first split leaf of `others` does.
-
-    A loop's carry must keep its layout, so a start that is on one device has to be split first.
-    With `gather_rest`, the leaves' other axes become whole.
-    """
-    split = [leaf for leaf in jax.tree.leaves(others) if any(explicit_axes(leaf))]
-    if not split:
-        return tree
-    rows = next(filter(None, (explicit_axes(leaf)[0] for leaf in split)), None)
-    sharding = jax.typeof(split[0]).sharding
-
-    def place(leaf: Array) -> Array:
-        axes = explicit_axes(leaf)
-        wanted = (rows, *(None if gather_rest else axis for axis in axes[1:]))
-        if wanted == axes:
-            return leaf
-        return jax.sharding.reshard(leaf, sharding.update(spec=PartitionSpec(*wanted)))
-
-    return jax.tree.map(place, tree)
-
-
-def at_least_float32(dtype: DTypeLike) -> np.dtype:
-    """Widens a float type without promoting it, which strict promotion would refuse."""
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
-
-
 def log_probabilities(logits: Array) -> Array:
     """Normalizes logits in at least float32.
 
@@ -57,11 +23,10 @@ def log_probabilities(logits: Array) -> Array:
     One NaN makes NaN of every token in its row that is not banned.
     """
     logits = logits.astype(at_least_float32(logits.dtype))
-    banned, certain = logits == -jnp.inf, logits == jnp.inf
-    outranked = certain.any(-1, keepdims=True) & (logits < jnp.inf)
-    logits = jnp.where(outranked, -jnp.inf, logits)
-    logits = jnp.where(certain | banned.all(-1, keepdims=True), 0, logits)
-    return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits))
+    best = lax.stop_gradient(logits.max(-1, keepdims=True))
+    shifted = jnp.where(jnp.isinf(best) & (logits == best), 0, logits - best)
+    log_probs = shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+    return jnp.where(logits == -jnp.inf, -jnp.inf, log_probs)
 
 
 def pick(values: Array, indices: Array) -> Array:

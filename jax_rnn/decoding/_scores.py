@@ -1,17 +1,20 @@
 """How beam search ranks its candidates."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jax_rnn._serializable import serializable
 from jax_rnn._spec import as_flag
-from jax_rnn.decoding._checks import as_setting
+from jax_rnn._types import PyTree
+from jax_rnn.decoding._checks import State, as_setting, check_function
 
 
+@serializable
 class Candidates(NamedTuple):
     """Every way to extend the beams by one token. Each field is `[batch, beams, vocabulary]`.
 
@@ -30,7 +33,7 @@ class Candidates(NamedTuple):
     already_finished: Array
 
 
-ScoreFn: TypeAlias = Callable[[Candidates, Any], Array]
+ScoreFn: TypeAlias = Callable[[Candidates, State], Array]
 
 
 def penalized_score(
@@ -38,8 +41,8 @@ def penalized_score(
     coverage_penalty: ArrayLike = 0.0,
     *,
     delayed: bool = False,
-    coverage_fn: Callable[[Any], Any] | None = None,
-) -> ScoreFn:
+    coverage_fn: Callable[[State], PyTree] | None = None,
+) -> ScoreFn[State]:
     """Returns a `score_fn` with the length and coverage penalties of Wu et al. (2016).
 
     A candidate of `n` tokens scores `log_prob / ((5 + n) / 6) ** length_penalty`. A finished one
@@ -58,29 +61,32 @@ def penalized_score(
     alpha = as_setting("length_penalty", length_penalty, "finite", lambda _: True)
     beta = as_setting("coverage_penalty", coverage_penalty, "finite", lambda _: True)
     delayed = as_flag("delayed", delayed)
-    if coverage_fn is not None and not callable(coverage_fn):
-        raise TypeError(f"`coverage_fn` must be a function of the state, but got {coverage_fn!r}.")
+    if coverage_fn is not None:
+        check_function("coverage_fn", coverage_fn, "of the state")
 
-    def score(candidates: Candidates, state: Any) -> Array:
+    def score(candidates: Candidates, state: State) -> Array:
         log_probs, lengths, finished, already_finished = candidates
+        dtype = log_probs.dtype
         if delayed:
-            lengths, finished = lengths - (finished & ~already_finished), already_finished
-        scores = log_probs / ((5 + lengths.astype(log_probs.dtype)) / 6) ** alpha
+            lengths = jnp.where(finished & ~already_finished, lengths - 1, lengths)
+            finished = already_finished
+        scores = log_probs / ((5 + lengths.astype(dtype)) / 6) ** jnp.asarray(alpha, dtype)
         if isinstance(beta, float) and beta == 0:
             return scores
-        penalty = _log_coverage((coverage_fn or _wrapper_coverage)(state), scores.shape[:2])
-        return scores + jnp.where(finished, beta * penalty[..., None], 0)
+        coverage = (coverage_fn or _wrapper_coverage)(state)
+        penalty = jnp.asarray(beta, dtype) * _log_coverage(coverage, scores.shape[:2], dtype)
+        return scores + jnp.where(finished, penalty[..., None], 0)
 
     return score
 
 
-def _wrapper_coverage(state: Any) -> list[Any]:
+def _wrapper_coverage(state: PyTree) -> list[PyTree]:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "coverage"))
     return [node.coverage for node in nodes if hasattr(node, "coverage")]
 
 
-def _log_coverage(coverage: Any, leading: tuple[int, ...]) -> Array:
-    arrays = jax.tree.leaves(coverage)
+def _log_coverage(coverage: PyTree, leading: tuple[int, ...], dtype: DTypeLike) -> Array:
+    arrays = [array.astype(dtype) for array in jax.tree.leaves(coverage)]
     if not arrays or any(array.shape[:-1] != leading for array in arrays):
         raise ValueError(
             f"`coverage_penalty` needs coverage of shape [{leading[0]}, {leading[1]}, positions], "

@@ -1,18 +1,20 @@
 """Reading whole hypotheses out of a beam search's parent pointers."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_rnn._sharding import vary_like
+from jax_rnn._types import ArrayOrList
 from jax_rnn.decoding._checks import as_integers, is_concrete
 
 
 def gather_tree(
-    step_ids: ArrayLike,
-    parent_ids: ArrayLike,
-    max_sequence_lengths: ArrayLike,
+    step_ids: ArrayOrList,
+    parent_ids: ArrayOrList,
+    max_sequence_lengths: ArrayOrList,
     end_token: ArrayLike,
 ) -> Array:
     """Follows each final beam back through its parents, and returns the tokens on the way.
@@ -25,6 +27,12 @@ def gather_tree(
 
     Returns:
         `[time, batch, beams]` tokens, in which each beam is one hypothesis.
+
+    Examples:
+        >>> from jax_rnn import decoding
+        >>> ids, parents = [[[1, 2]], [[3, 4]]], [[[0, 0]], [[1, 0]]]
+        >>> decoding.gather_tree(ids, parents, [2], 0)[:, 0].T.tolist()
+        [[2, 3], [1, 4]]
     """
     ids = as_integers("step_ids", step_ids, "time", "batch", "beams")
     parents = as_integers("parent_ids", parent_ids, "time", "batch", "beams")
@@ -35,19 +43,20 @@ def gather_tree(
             f"`parent_ids` has shape {parents.shape} and `max_sequence_lengths` {lengths.shape}, "
             f"but `step_ids` of shape {ids.shape} needs {ids.shape} and {ids.shape[1:2]}."
         )
-    steps, batch, beams = ids.shape
+    steps, _, beams = ids.shape
     if is_concrete(parents) and is_concrete(lengths):
         read = np.asarray(parents)[np.arange(steps)[:, None] < np.asarray(lengths)]
         if (wrong := read[(read < 0) | (read >= beams)]).size:
             raise ValueError(
                 f"`parent_ids` must lie in 0..{beams - 1}, but holds {wrong[:8].tolist()}."
             )
-    slots = jnp.broadcast_to(jnp.arange(beams, dtype=jnp.int32), (batch, beams))
     ids, parents, lengths, end = (jnp.asarray(a, jnp.int32) for a in (ids, parents, lengths, end))
+    slots = 0 * parents.sum(0, dtype=jnp.int32) + jnp.arange(beams, dtype=jnp.int32)[None]
     tokens = backtrack(ids, parents, slots, lengths[:, None], end)
     return jnp.where(jnp.cumsum(tokens == end, 0) > 0, end, tokens)
 
 
+@jax.jit
 def backtrack(ids: Array, parents: Array, slots: Array, steps: Array, end: Array) -> Array:
     """The `[time, batch, n]` tokens of the hypotheses that were in `slots` after `steps` steps."""
 
@@ -58,5 +67,5 @@ def backtrack(ids: Array, parents: Array, slots: Array, steps: Array, end: Array
             jnp.where(time < steps, jnp.take_along_axis(ids, slots, 1), end),
         )
 
-    trace = (jnp.arange(ids.shape[0]), ids, parents)
+    trace = (jnp.arange(ids.shape[0], dtype=jnp.int32), ids, parents)
     return lax.scan(back, vary_like(slots, trace, steps), trace, reverse=True)[1]

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import normal, with_padding
-from decoding_cases import END, prefix_number, scripted_decoder, table_decoder, table_model
+from decoding_cases import (
+    END,
+    best_beam,
+    prefix_number,
+    sample,
+    scripted_decoder,
+    table_decoder,
+    table_model,
+)
+from flax import nnx
 from rnn_cases import assert_close
 
 from jax_rnn import decoding
-
-
-def sample(step, *arguments, seed=0, **options):
-    return decoding.sample(jax.random.key(seed), step, *arguments, **options)
-
-
-def best_beam(*arguments, **options):
-    result = decoding.beam_search(*arguments, beam_size=1, **options)
-    return decoding.DecodeResult(*jax.tree.map(lambda leaf: leaf[:, 0], result[:5]))
 
 
 def decode(decoder, model, **options):
@@ -106,6 +106,12 @@ def test_decoders_stop_early_and_take_any_state(decoder):
 
 
 @every_decoder
+def test_without_an_end_token_every_row_runs_to_the_limit(decoder):
+    result = decode(decoder, scripted_decoder([1, 0], [0, 1], [1, 0]), end_token=None)
+    assert [leaf.tolist() for leaf in result] == [[[0, 1, 0, 0]], [4], [0], [False], [4]]
+
+
+@every_decoder
 def test_an_empty_batch(decoder):
     assert decode(decoder, scripted_decoder([0.5, 0.5], batch=0)).tokens.shape == (0, 4)
 
@@ -172,6 +178,86 @@ def test_teacher_forcing_names_its_mistakes():
         decoding.teacher_force(running_sum, np.zeros(3), np.ones(3))
     with pytest.raises(ValueError, match=r"`seq_lengths` must lie in 0\.\.4"):
         decoding.teacher_force(running_sum, np.zeros(3), np.ones((3, 4)), seq_lengths=[5, 1, 1])
+
+
+def test_a_key_gives_each_step_its_own_whatever_is_checkpointed():
+    def step(h, x, key):
+        h = jnp.tanh(h * x + jax.random.normal(key, h.shape))
+        return h, h
+
+    def by_hand(inputs):
+        h, outputs = np.ones(2), []
+        for t in range(5):
+            h, _ = step(h, inputs[:, t], jax.random.fold_in(key, t))
+            outputs.append(h)
+        return jnp.stack(outputs, 1) * (np.arange(5) < np.array([[5], [3]]))
+
+    def forced(inputs, **options):
+        return decoding.teacher_force(step, np.ones(2), inputs, key=key, **options).outputs
+
+    def scheduled(inputs, **options):
+        options |= {"probability": 0, "sample_fn": lambda _, y: y, "step_key": key}
+        return decoding.scheduled_sample(jax.random.key(1), step, np.ones(2), inputs, **options)[0]
+
+    def run(function):
+        return jax.jit(lambda x: (function(x), jax.jacrev(function)(x)))(normal(2, 5))
+
+    key = jax.random.key(7)
+    expected = run(by_hand)
+    for function, size in [(forced, None), (forced, 2), (scheduled, 2)]:
+        options = {"seq_lengths": [5, 3], "checkpoint_every": size}
+        assert_close(run(functools.partial(function, **options)), expected)
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_checkpoints_keep_less_for_the_gradient(scheduled):
+    def kept(size):
+        def run(weights):
+            step = lambda h, x: (jnp.tanh(jnp.tanh(h @ weights + x) @ weights.T),) * 2  # noqa: E731
+            arguments = step, normal(2, 1), normal(2, 64, 1)
+            if not scheduled:
+                return decoding.teacher_force(*arguments, checkpoint_every=size).outputs
+            options = {"probability": 0.5, "sample_fn": lambda _, y: y, "checkpoint_every": size}
+            return decoding.scheduled_sample(jax.random.key(0), *arguments, **options).outputs
+
+        residuals = jax.eval_shape(lambda weights: jax.vjp(run, weights)[1], normal(1, 100))
+        return sum(leaf.size for leaf in jax.tree.leaves(residuals))
+
+    assert kept(8) < kept(None) / 8
+
+
+def test_dropout_from_flax_draws_a_mask_a_step():
+    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    def step(state, x, key):
+        return state, dropout(x, rngs=nnx.Rngs(dropout=key))
+
+    outputs = decoding.teacher_force(step, (), np.ones((2, 6, 32)), key=jax.random.key(0)).outputs
+    assert len(np.unique(np.asarray(outputs).reshape(12, 32), axis=0)) == 12
+
+
+def test_a_seed_gives_the_released_samples_with_or_without_a_step_key():
+    def step(state, tokens, key=None):
+        return state, jnp.zeros((2, 9))
+
+    key, given = jax.random.key(0), np.zeros((2, 6), np.int32)
+    drawn = decoding.sample(key, step, (), [0, 0], end_token=8, max_steps=6, top_p=0.99)
+    assert drawn.tokens.tolist() == [[8, 8, 8, 8, 8, 8], [5, 0, 2, 5, 6, 1]]
+    for step_key in (None, jax.random.key(1)):
+        options = {"probability": 0.7, "seq_lengths": [6, 4], "step_key": step_key}
+        result = decoding.scheduled_sample(key, step, (), given, **options)
+        assert result.inputs.tolist() == [[0, 6, 7, 5, 4, 0], [0, 0, 0, 8, 0, 0]]
+
+
+def test_a_sample_must_fit_the_type_of_the_inputs():
+    def run(vocabulary):
+        step = lambda state, _: (state, jnp.zeros((1, vocabulary)))  # noqa: E731
+        given = np.zeros((1, 2), np.uint8)
+        return decoding.scheduled_sample(jax.random.key(0), step, (), given, probability=1)
+
+    assert jax.eval_shape(lambda: run(256)).inputs.dtype == np.uint8
+    with pytest.raises(ValueError, match=r"`inputs` has type uint8.*257 tokens"):
+        jax.eval_shape(lambda: run(257))
 
 
 def test_scheduled_sampling_feeds_the_previous_output_at_the_given_rate():

@@ -1,7 +1,10 @@
 """Small language models whose every probability is known."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jax_rnn import decoding
 
 END = 0
 
@@ -39,3 +42,49 @@ def scripted_decoder(*probabilities, batch=1):
         return time + 1, jnp.asarray(logits)[jnp.minimum(time, len(logits) - 1)]
 
     return step, np.zeros(batch, np.int32), np.zeros(batch, np.int32)
+
+
+def sample(step, *arguments, seed=0, **options):
+    return decoding.sample(jax.random.key(seed), step, *arguments, **options)
+
+
+def best_beam(*arguments, **options):
+    result = decoding.beam_search(*arguments, beam_size=1, **options)
+    return decoding.DecodeResult(*jax.tree.map(lambda leaf: leaf[:, 0], result[:5]))
+
+
+def _from_first_tokens(decoder, **options):
+    return lambda step, state, tokens: decoder(
+        step, state, tokens[:, 0], end_token=END, max_steps=3, **options
+    )
+
+
+def _scheduled_sample(step, state, tokens):
+    lengths = np.arange(len(tokens)) % 2 + 2
+    return decoding.scheduled_sample(
+        jax.random.key(0), step, state, tokens, probability=0.5, seq_lengths=lengths
+    )
+
+
+def _rollout(step, state, tokens):
+    return decoding.rollout(
+        jax.random.key(0),
+        step,
+        state,
+        tokens[:, 0],
+        max_steps=3,
+        feed_fn=lambda key, logits, given: jnp.minimum(logits.argmax(1), given),
+        covariates=tokens,
+        stop_fn=lambda logits: logits.argmax(1) == END,
+    )
+
+
+# Each takes a step function, a state and `[batch, 3]` tokens.
+EVERY_DECODER = {
+    "greedy": _from_first_tokens(decoding.greedy),
+    "sample": _from_first_tokens(sample, temperature=0.8, top_k=3, top_p=0.9),
+    "beam_search": _from_first_tokens(decoding.beam_search, beam_size=2, length_penalty=0.5),
+    "teacher_force": decoding.teacher_force,
+    "scheduled_sample": _scheduled_sample,
+    "rollout": _rollout,
+}
