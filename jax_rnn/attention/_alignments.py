@@ -1,7 +1,5 @@
 """The ways of turning scores into alignments."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_array
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import as_flag
 
 
@@ -16,6 +15,12 @@ def hardmax(logits: ArrayLike, axis: int = -1) -> Array:
     """Returns a one-hot array that marks the first maximum along `axis`.
 
     The result has the shape and type of `logits`, and passes no gradient.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import attention
+        >>> attention.hardmax(jnp.array([1.0, 3.0, 3.0])).tolist()
+        [0.0, 1.0, 0.0]
     """
     logits = _as_reals("logits", logits, axis)
     if logits.shape[axis] == 0:
@@ -42,7 +47,7 @@ def safe_cumprod(
         factors = factors[..., ::-1]
     if exclusive:
         factors = _shift_right(factors)
-    products = jnp.cumprod(factors, -1, jnp.promote_types(dtype, jnp.float32)).astype(dtype)
+    products = jnp.cumprod(factors, -1, at_least_float32(dtype)).astype(dtype)
     return jnp.moveaxis(products[..., ::-1] if reverse else products, -1, axis)
 
 
@@ -59,6 +64,12 @@ def monotonic_alignments(p_choose: ArrayLike, previous: ArrayLike) -> Array:
 
     Returns:
         Alignments of that shape. They sum to less than 1 if the reader may pass the end.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import attention
+        >>> attention.monotonic_alignments(jnp.full(3, 0.5), jnp.array([0.0, 1.0, 0.0])).tolist()
+        [0.0, 0.5, 0.25]
     """
     p_choose, previous = _as_reals("p_choose", p_choose), _as_reals("previous", previous)
     if p_choose.shape != previous.shape:
@@ -67,7 +78,7 @@ def monotonic_alignments(p_choose: ArrayLike, previous: ArrayLike) -> Array:
             "but both must be the same [..., positions]."
         )
     dtype = jnp.result_type(p_choose, previous, float)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = at_least_float32(dtype)
     p_choose = p_choose.astype(wide)
     reached = _linear_recurrence(_shift_right(1 - p_choose), previous.astype(wide))
     return (p_choose * reached).astype(dtype)
@@ -80,7 +91,7 @@ def masked_softmax(scores: Array, mask: Array) -> Array:
     return jnp.where(mask, jax.nn.softmax(scores), 0)
 
 
-def _as_reals(name: str, value: Any, axis: Any = -1) -> Array:
+def _as_reals(name: str, value: object, axis: object = -1) -> Array:
     """Returns an array of real numbers that has the given axis."""
     array = as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):

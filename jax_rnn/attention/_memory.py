@@ -1,17 +1,28 @@
 """What is attended to: masked values, and keys that are computed once."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_flags, as_float_array, as_lengths
 from jax_rnn._engine.time import real_steps
-from jax_rnn.attention._params import check_params, check_wrapper_params
+from jax_rnn._rows import at_least_float32, split_rows_like
+from jax_rnn._serializable import serializable
+from jax_rnn._types import ArrayOrList, PyTree
+from jax_rnn.attention._params import (
+    AttentionWrapperParams,
+    MechanismParams,
+    check_params,
+    check_wrapper_params,
+)
 from jax_rnn.attention._spec import AttentionWrapper, Mechanism, mechanisms_of, pack, unpack
 
 
+@serializable
 class Memory(NamedTuple):
     """A batch of sequences, ready to be attended to. `prepare` makes one.
 
@@ -26,14 +37,38 @@ class Memory(NamedTuple):
     mask: Array
 
 
+# A wrapper that was given a sequence of mechanisms has one of each for every mechanism.
+Memories: TypeAlias = Memory | tuple[Memory, ...]
+Values: TypeAlias = ArrayLike | Sequence[ArrayLike]
+Padding: TypeAlias = ArrayOrList | Sequence[ArrayOrList | None] | None
+
+
+@overload
+def prepare(
+    spec: Mechanism,
+    params: MechanismParams,
+    values: ArrayLike,
+    *,
+    seq_lengths: ArrayOrList | None = ...,
+    mask: ArrayOrList | None = ...,
+) -> Memory: ...
+@overload
+def prepare(
+    spec: AttentionWrapper,
+    params: AttentionWrapperParams,
+    values: Values,
+    *,
+    seq_lengths: Padding = ...,
+    mask: Padding = ...,
+) -> Memories: ...
 def prepare(
     spec: Mechanism | AttentionWrapper,
-    params: Any,
-    values: Any,
+    params: MechanismParams | AttentionWrapperParams,
+    values: Values,
     *,
-    seq_lengths: Any = None,
-    mask: Any = None,
-) -> Any:
+    seq_lengths: Padding = None,
+    mask: Padding = None,
+) -> Memories:
     """Masks the values and computes their keys, once for all the queries to come.
 
     Args:
@@ -45,17 +80,28 @@ def prepare(
         seq_lengths: Real positions in each row, `[batch]`.
         mask: False at the positions to ignore, `[batch, positions]`. Given both, both apply.
             What ignored positions hold, NaN included, reaches no result and no gradient.
+            An additive mask, of 0 and -inf, means the opposite, and gets a warning unless traced.
 
     Returns:
         A `Memory`, in the promoted type of `values` and `params`; or a tuple of them for a wrapper
         that was given a sequence of mechanisms.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jax_rnn import attention
+        >>> spec = attention.Luong(query_size=3, memory_size=4)
+        >>> params = attention.init(jax.random.key(0), spec)
+        >>> memory = attention.prepare(spec, params, jnp.ones((2, 3, 4)), seq_lengths=[3, 1])
+        >>> memory.mask.tolist()
+        [[True, True, True], [True, False, False]]
     """
     if not isinstance(spec, AttentionWrapper):
         return _prepare(spec, check_params(spec, params), values, seq_lengths, mask)
     mechanisms = mechanisms_of(spec)
     separate = isinstance(spec.mechanisms, tuple) and isinstance(values, tuple | list)
 
-    def per_mechanism(name: str, value: Any) -> tuple[Any, ...]:
+    def per_mechanism(name: str, value: Padding) -> tuple[PyTree, ...]:
         if separate and value is not None:
             return unpack(spec, name, value)
         return (value,) * len(mechanisms)
@@ -71,7 +117,9 @@ def prepare(
     return pack(spec, list(memories))
 
 
-def _prepare(spec: Mechanism, params: Any, values: Any, seq_lengths: Any, mask: Any) -> Memory:
+def _prepare(
+    spec: Mechanism, params: MechanismParams, values: PyTree, seq_lengths: Padding, mask: Padding
+) -> Memory:
     values = as_float_array("values", values)
     if values.ndim != 3 or values.shape[2] != spec.memory_size:
         raise ValueError(
@@ -88,16 +136,16 @@ def _prepare(spec: Mechanism, params: Any, values: Any, seq_lengths: Any, mask: 
     else:
         values = jnp.where(real[..., None], values, 0)
     keys = contract("bsm,mu->bsu", values, params.memory_kernel).astype(dtype)
-    return Memory(keys, values, jnp.asarray(real))
+    return Memory(keys, values, split_rows_like(jnp.asarray(real), values))
 
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
     """An `einsum` whose sums and result are at least float32: scores overflow float16."""
-    wide = jnp.result_type(a, b, jnp.float32)
+    wide = jnp.promote_types(at_least_float32(a.dtype), at_least_float32(b.dtype))
     return jnp.einsum(subscripts, a.astype(wide), b.astype(wide))
 
 
-def check_memory(spec: Mechanism, memory: Any) -> Memory:
+def check_memory(spec: Mechanism, memory: object) -> Memory:
     """Returns `memory` as JAX arrays, or raises unless `prepare` made it for such a mechanism."""
     if not isinstance(memory, Memory):
         raise TypeError(
@@ -115,7 +163,7 @@ def check_memory(spec: Mechanism, memory: Any) -> Memory:
     return memory
 
 
-def memories_of(spec: AttentionWrapper, memory: Any) -> list[Memory]:
+def memories_of(spec: AttentionWrapper, memory: Memories) -> list[Memory]:
     """Returns one checked memory for each of a wrapper's mechanisms."""
     return list(map(check_memory, mechanisms_of(spec), unpack(spec, "memory", memory)))
 

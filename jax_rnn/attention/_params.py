@@ -1,6 +1,7 @@
 """The parameters of mechanisms and wrappers: their shapes, first values and checks."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,15 @@ from jax.typing import DTypeLike
 
 from jax_rnn._checks import as_float_array, as_float_dtype, as_key
 from jax_rnn._params import Initializer
+from jax_rnn._rows import at_least_float32
+from jax_rnn._serializable import serializable
 from jax_rnn._spec import as_number
-from jax_rnn._types import Shape
+from jax_rnn._types import PyTree, Shape
 from jax_rnn.attention._spec import (
     AttentionWrapper,
     Bahdanau,
+    LocationSensitive,
+    Luong,
     Mechanism,
     Monotonic,
     check_mechanism,
@@ -26,8 +31,9 @@ from jax_rnn.attention._spec import (
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
 
 
+@serializable
 class AttentionParams(NamedTuple):
-    """One mechanism's parameters, with None for what its spec lacks.
+    """The parameters of a `Bahdanau` or a `Luong`, with None for what its spec lacks.
 
     Attributes:
         memory_kernel: `[memory_size, key_size]`, which turns values into keys.
@@ -46,18 +52,78 @@ class AttentionParams(NamedTuple):
     score_bias: Array | None = None
 
 
+@serializable
+class LocationSensitiveParams(NamedTuple):
+    """The parameters of a `LocationSensitive`.
+
+    Attributes:
+        memory_kernel: `[memory_size, num_units]`, which turns values into keys.
+        query_kernel: `[query_size, num_units]`.
+        v: `[num_units]`.
+        bias: `[num_units]`.
+        location_filters: `[kernel_size, 2, filters]`. The two channels are the previous alignments
+            and the coverage. The filters are not flipped, as in Flax's and PyTorch's convolutions.
+        location_kernel: `[filters, num_units]`.
+        score_bias: A scalar with `Monotonic`, and otherwise None.
+    """
+
+    memory_kernel: Array
+    query_kernel: Array
+    v: Array
+    bias: Array
+    location_filters: Array
+    location_kernel: Array
+    score_bias: Array | None = None
+
+
+MechanismParams: TypeAlias = AttentionParams | LocationSensitiveParams
+
+
+def params_type(spec: Mechanism) -> type[MechanismParams]:
+    """The named tuple that holds a mechanism's parameters."""
+    return LocationSensitiveParams if isinstance(spec, LocationSensitive) else AttentionParams
+
+
+@serializable
 class AttentionWrapperParams(NamedTuple):
     """A wrapper's parameters. Both fields are tuples if it was given a sequence of mechanisms.
 
     Attributes:
-        mechanisms: The mechanism's `AttentionParams`.
+        mechanisms: The mechanism's parameters.
         attention_kernel: `[query_size + memory_size, attention_layer_size]`, or None.
     """
 
-    mechanisms: Any
-    attention_kernel: Any
+    mechanisms: PyTree
+    attention_kernel: PyTree
 
 
+@overload
+def init(
+    key: Array,
+    spec: Bahdanau | Luong,
+    *,
+    dtype: DTypeLike = ...,
+    kernel_init: Initializer = ...,
+    score_bias_init: float = ...,
+) -> AttentionParams: ...
+@overload
+def init(
+    key: Array,
+    spec: LocationSensitive,
+    *,
+    dtype: DTypeLike = ...,
+    kernel_init: Initializer = ...,
+    score_bias_init: float = ...,
+) -> LocationSensitiveParams: ...
+@overload
+def init(
+    key: Array,
+    spec: AttentionWrapper,
+    *,
+    dtype: DTypeLike = ...,
+    kernel_init: Initializer = ...,
+    score_bias_init: float = ...,
+) -> AttentionWrapperParams: ...
 def init(
     key: Array,
     spec: Mechanism | AttentionWrapper,
@@ -65,26 +131,34 @@ def init(
     dtype: DTypeLike = jnp.float32,
     kernel_init: Initializer = GLOROT_UNIFORM,
     score_bias_init: float = 0.0,
-) -> Any:
+) -> MechanismParams | AttentionWrapperParams:
     """Draws the parameters of a mechanism or a wrapper.
 
     `bias` starts at zero, and `gain` at 1 for Luong and `num_units ** -0.5` for Bahdanau.
 
     Args:
         key: A PRNG key.
-        spec: A `Bahdanau`, a `Luong` or an `AttentionWrapper`.
+        spec: A mechanism or an `AttentionWrapper`.
         dtype: The parameters' type. They are drawn in at least float32, then cast.
-        kernel_init: `(key, shape, dtype) -> array` for the kernels, and for `v` as one column.
+        kernel_init: `(key, shape, dtype) -> array` for the kernels. It draws `v` as one column,
+            and `location_filters` as a matrix with a column for each filter.
         score_bias_init: The first value of a monotonic mechanism's `score_bias`. Long memories
             train better from a negative one, such as -4.
 
     Returns:
-        `AttentionParams`, or `AttentionWrapperParams` for a wrapper.
+        `AttentionParams`, `LocationSensitiveParams` or `AttentionWrapperParams`.
+
+    Examples:
+        >>> import jax
+        >>> from jax_rnn import attention
+        >>> params = attention.init(jax.random.key(0), attention.Bahdanau(3, 4, num_units=8))
+        >>> params.memory_kernel.shape, params.query_kernel.shape, params.v.shape
+        ((4, 8), (3, 8), (8,))
     """
     key, dtype = as_key("key", key), as_float_dtype("dtype", dtype)
     score_bias = as_number("score_bias_init", score_bias_init)
 
-    def draw_mechanism(key: Array, mechanism: Mechanism) -> AttentionParams:
+    def draw_mechanism(key: Array, mechanism: Mechanism) -> MechanismParams:
         gain = mechanism.num_units**-0.5 if isinstance(mechanism, Bahdanau) else 1.0
         constants = {"bias": 0.0, "gain": gain, "score_bias": score_bias}
         fields = {}
@@ -93,7 +167,7 @@ def init(
                 fields[field] = jnp.full(shape, constants[field], dtype)
             else:
                 fields[field] = _draw(jax.random.fold_in(key, index), shape, dtype, kernel_init)
-        return AttentionParams(**fields)
+        return params_type(mechanism)(**fields)
 
     if not isinstance(spec, AttentionWrapper):
         check_mechanism(spec)
@@ -122,8 +196,8 @@ def _draw(key: Array, shape: Shape, dtype: DTypeLike, kernel_init: Initializer) 
         raise TypeError(
             f"`kernel_init` must be a function (key, shape, dtype), but got {kernel_init!r}."
         )
-    matrix = kernel_init(key, (*shape, 1)[:2], jnp.promote_types(dtype, jnp.float32))
-    return matrix.reshape(shape).astype(dtype)
+    as_matrix = (*shape, 1) if len(shape) == 1 else (math.prod(shape[:-1]), shape[-1])
+    return kernel_init(key, as_matrix, at_least_float32(dtype)).reshape(shape).astype(dtype)
 
 
 def _shapes(spec: Mechanism) -> dict[str, Shape]:
@@ -132,6 +206,14 @@ def _shapes(spec: Mechanism) -> dict[str, Shape]:
         shapes.update(query_kernel=(spec.query_size, spec.num_units), v=(spec.num_units,))
         if spec.normalize:
             shapes.update(bias=(spec.num_units,), gain=())
+    elif isinstance(spec, LocationSensitive):
+        shapes.update(
+            query_kernel=(spec.query_size, spec.num_units),
+            v=(spec.num_units,),
+            bias=(spec.num_units,),
+            location_filters=(spec.kernel_size, 2, spec.filters),
+            location_kernel=(spec.filters, spec.num_units),
+        )
     elif spec.scale:
         shapes.update(gain=())
     if isinstance(spec.alignment, Monotonic):
@@ -146,7 +228,7 @@ def _attention_kernel_shapes(spec: AttentionWrapper) -> list[Shape | None]:
     ]
 
 
-def _as_param(name: str, value: Any, shape: Shape | None) -> Any:
+def _as_param(name: str, value: object, shape: Shape | None) -> Array | None:
     array = None if value is None else jnp.asarray(as_float_array(name, value))
     came = None if array is None else array.shape
     if came != shape:
@@ -157,7 +239,7 @@ def _as_param(name: str, value: Any, shape: Shape | None) -> Any:
     return array
 
 
-def _check_type(params: Any, wanted: type) -> None:
+def _check_type(params: object, wanted: type) -> None:
     if not isinstance(params, wanted):
         raise TypeError(
             f"`params` must be the {wanted.__name__} that `init` returns for this spec, but got "
@@ -165,20 +247,20 @@ def _check_type(params: Any, wanted: type) -> None:
         )
 
 
-def check_params(spec: Mechanism, params: Any) -> AttentionParams:
+def check_params(spec: Mechanism, params: PyTree) -> MechanismParams:
     """Returns `params` as JAX arrays, or raises if they do not fit the mechanism."""
     check_mechanism(spec)
-    _check_type(params, AttentionParams)
+    _check_type(params, params_type(spec))
     shapes = _shapes(spec)
-    return AttentionParams._make(
+    return params_type(spec)._make(
         _as_param(f"params.{field}", value, shapes.get(field))
         for field, value in params._asdict().items()
     )
 
 
 def check_wrapper_params(
-    spec: AttentionWrapper, params: Any
-) -> tuple[list[AttentionParams], list[Array | None]]:
+    spec: AttentionWrapper, params: PyTree
+) -> tuple[list[MechanismParams], list[Array | None]]:
     """Returns each mechanism's parameters and attention kernel, or raises if they do not fit."""
     _check_type(params, AttentionWrapperParams)
     mechanisms = unpack(spec, "params.mechanisms", params.mechanisms)

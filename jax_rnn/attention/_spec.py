@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from jax_rnn._spec import as_flag, as_number, as_size
+from jax_rnn._types import Activation, PyTree
 
 
 def _normalize(spec: Any, convert: Callable[[str, Any], Any], *names: str) -> None:
@@ -105,7 +106,45 @@ class Luong:
         return self.query_size
 
 
-Mechanism: TypeAlias = Bahdanau | Luong
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LocationSensitive:
+    """Additive attention that also sees where it has attended (Chorowski et al., 2015).
+
+    As in Tacotron 2, the previous alignments and the sum of all earlier ones are convolved along
+    the positions. With the result as `location`, the score is
+    `tanh(values @ memory_kernel + query @ query_kernel + location @ location_kernel + bias) @ v`.
+
+    Attributes:
+        query_size: Features of a query.
+        memory_size: Features of one position of the memory.
+        num_units: Features of the space in which the terms are added.
+        filters: Features of `location`.
+        kernel_size: How many positions a filter spans. It is centred, or if the size is even,
+            reaches one position further ahead than back.
+        alignment: `"softmax"`, `"hardmax"` or a `Monotonic`.
+    """
+
+    query_size: int
+    memory_size: int
+    num_units: int
+    _: dataclasses.KW_ONLY
+    filters: int = 32
+    kernel_size: int = 31
+    alignment: Alignment = "softmax"
+
+    def __post_init__(self) -> None:
+        _normalize(self, as_size, "query_size", "memory_size", "num_units")
+        _normalize(self, as_size, "filters", "kernel_size")
+        _normalize(self, _as_alignment, "alignment")
+
+    @property
+    def key_size(self) -> int:
+        """The features of a key."""
+        return self.num_units
+
+
+Mechanism: TypeAlias = Bahdanau | Luong | LocationSensitive
 
 
 @jax.tree_util.register_static
@@ -130,8 +169,8 @@ class AttentionWrapper:
     attention_layer_size: int | Sequence[int | None] | None = None
     output_attention: bool = True
     history_length: int = 0
-    activation_fn: Callable[[jax.Array], jax.Array] | None = None
-    cell_input_fn: Callable[[Any, jax.Array], Any] | None = None
+    activation_fn: Activation | None = None
+    cell_input_fn: Callable[[PyTree, jax.Array], PyTree] | None = None
 
     def __post_init__(self) -> None:
         _normalize(self, _as_mechanisms, "mechanisms")
@@ -171,7 +210,8 @@ def _as_mechanisms(name: str, value: Any) -> Any:
         return value
     if not (isinstance(value, tuple | list) and all(isinstance(m, Mechanism) for m in value)):
         raise TypeError(
-            f"`{name}` must be a Bahdanau, a Luong or a sequence of them, but got {value!r}."
+            f"`{name}` must be a Bahdanau, a Luong, a LocationSensitive or a sequence of them, but "
+            f"got {value!r}."
         )
     if len(sizes := {mechanism.query_size for mechanism in value}) != 1:
         raise ValueError(
@@ -198,12 +238,12 @@ def layer_sizes_of(spec: AttentionWrapper) -> tuple[int | None, ...]:
     return tuple(sizes) if isinstance(sizes, Sequence) else (sizes,) * len(mechanisms_of(spec))
 
 
-def pack(spec: AttentionWrapper, entries: Sequence[Any]) -> Any:
+def pack(spec: AttentionWrapper, entries: Sequence[PyTree]) -> PyTree:
     """One entry a mechanism, in the form in which the mechanisms were given."""
     return entries[0] if isinstance(spec.mechanisms, Mechanism) else tuple(entries)
 
 
-def unpack(spec: AttentionWrapper, name: str, packed: Any) -> tuple[Any, ...]:
+def unpack(spec: AttentionWrapper, name: str, packed: PyTree) -> tuple[PyTree, ...]:
     """Inverts `pack` for the argument `name`."""
     if isinstance(spec.mechanisms, Mechanism):
         return (packed,)
@@ -216,13 +256,16 @@ def unpack(spec: AttentionWrapper, name: str, packed: Any) -> tuple[Any, ...]:
     return tuple(packed)
 
 
-def check_mechanism(spec: Any) -> None:
+def check_mechanism(spec: object) -> None:
     """Raises unless `spec` is a mechanism."""
     if not isinstance(spec, Mechanism):
-        raise TypeError(f"`spec` must be a Bahdanau or a Luong, but got {type(spec).__name__}.")
+        raise TypeError(
+            "`spec` must be a Bahdanau, a Luong or a LocationSensitive, but got "
+            f"{type(spec).__name__}."
+        )
 
 
-def check_wrapper(spec: Any) -> None:
+def check_wrapper(spec: object) -> None:
     """Raises unless `spec` is a wrapper."""
     if not isinstance(spec, AttentionWrapper):
         raise TypeError(

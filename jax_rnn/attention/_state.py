@@ -1,6 +1,6 @@
 """The state of a wrapped cell."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_rnn._checks import as_float_dtype
+from jax_rnn._rows import at_least_float32, reshape_rows
+from jax_rnn._serializable import serializable
 from jax_rnn._sharding import zeros_for
+from jax_rnn._types import PyTree
 from jax_rnn.attention._attend import at_first_position
-from jax_rnn.attention._memory import Memory, memories_of, rows_per_memory
+from jax_rnn.attention._memory import Memories, memories_of, rows_per_memory
 from jax_rnn.attention._spec import AttentionWrapper, Monotonic, check_wrapper, mechanisms_of, pack
 
 
+@serializable
 class AttentionWrapperState(NamedTuple):
     """What an attending cell carries from step to step. Every leaf has the batch first.
 
@@ -31,14 +35,14 @@ class AttentionWrapperState(NamedTuple):
         coverage: `[batch, positions]`, the sum of all alignments so far, in at least float32.
     """
 
-    cell_state: Any
+    cell_state: PyTree
     attention: Array
     time: Array
-    alignments: Any
-    alignment_history: Any
-    coverage: Any
+    alignments: PyTree
+    alignment_history: PyTree
+    coverage: PyTree
 
-    def clone(self, **fields: Any) -> "AttentionWrapperState":
+    def clone(self, **fields: PyTree) -> "AttentionWrapperState":
         """Returns a copy with some fields replaced by values of the same tree, shapes and types.
 
         Raises:
@@ -56,8 +60,8 @@ class AttentionWrapperState(NamedTuple):
         return self._replace(**fields)
 
 
-def _check_replacement(name: str, new: Any, old: Any) -> None:
-    structure: Any = jax.tree.structure(new)
+def _check_replacement(name: str, new: PyTree, old: PyTree) -> None:
+    structure: object = jax.tree.structure(new)
     if structure != (kept := jax.tree.structure(old)):
         raise ValueError(f"clone: `{name}` has the structure {structure}, but must keep {kept}.")
     for (path, leaf), like in zip(
@@ -82,8 +86,8 @@ def _check_replacement(name: str, new: Any, old: Any) -> None:
 
 def zero_state(
     spec: AttentionWrapper,
-    memory: Memory | tuple[Memory, ...],
-    cell_state: Any,
+    memory: Memories,
+    cell_state: PyTree,
     *,
     dtype: DTypeLike | None = None,
 ) -> AttentionWrapperState:
@@ -107,7 +111,7 @@ def zero_state(
         dtype = jnp.result_type(*[each.keys for each in memories])
     dtype = as_float_dtype("dtype", dtype)
     # One column that is laid out over devices as the rows are.
-    column = zeros_for(memories[0].keys.sum(1), per_memory[0], dtype).reshape(rows, 1)
+    column = reshape_rows(zeros_for(memories[0].keys.sum(1), per_memory[0], dtype), 2, (rows, 1))
     blanks = [zeros_for(column, each.mask.shape[1], dtype) for each in memories]
     alignments = [
         at_first_position(blank) if isinstance(mechanism.alignment, Monotonic) else blank
@@ -117,7 +121,7 @@ def zero_state(
         jnp.broadcast_to(blank[:, None], (rows, spec.history_length, blank.shape[1]))
         for blank in blanks
     ]
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = at_least_float32(dtype)
     return AttentionWrapperState(
         cell_state=cell_state,
         attention=zeros_for(column, spec.attention_size, dtype),
@@ -128,7 +132,7 @@ def zero_state(
     )
 
 
-def _count_rows(cell_state: Any, default: int) -> int:
+def _count_rows(cell_state: PyTree, default: int) -> int:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(cell_state)]
     if any(not shape or shape[0] != shapes[0][0] for shape in shapes):
         raise ValueError(

@@ -1,6 +1,6 @@
 """A cell that attends."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jax_rnn._checks import as_float_array, as_key
-from jax_rnn._types import StepFn
+from jax_rnn._rows import laid_out_like, split_rows_like
+from jax_rnn._types import PyTree, StepFn
 from jax_rnn.attention._attend import as_query, attend_checked
-from jax_rnn.attention._memory import Memory, contract, memories_of
+from jax_rnn.attention._memory import Memories, Memory, contract, memories_of
 from jax_rnn.attention._params import AttentionWrapperParams, check_wrapper_params
 from jax_rnn.attention._spec import AttentionWrapper, check_wrapper, mechanisms_of, pack, unpack
 from jax_rnn.attention._state import AttentionWrapperState
@@ -19,11 +20,11 @@ from jax_rnn.attention._state import AttentionWrapperState
 def wrap(
     spec: AttentionWrapper,
     params: AttentionWrapperParams,
-    memory: Memory | tuple[Memory, ...],
+    memory: Memories,
     cell: StepFn,
     *,
     key: Array | None = None,
-) -> StepFn:
+) -> Callable[[AttentionWrapperState, PyTree], tuple[AttentionWrapperState, Array]]:
     """Makes a cell attend to a memory.
 
     Each step feeds `[x, attention]` to `cell`, attends with its output as the query, and keeps the
@@ -41,6 +42,24 @@ def wrap(
     Returns:
         A cell `(state, x) -> (state, y)`, whose first state comes from `zero_state`. `x` is
         `[rows, features]` and `y` is `[rows, spec.output_size]`. The state keeps its types.
+
+    Examples:
+        >>> import functools
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jax_rnn
+        >>> from jax_rnn import attention
+        >>> keys = jax.random.split(jax.random.key(0))
+        >>> spec = attention.AttentionWrapper(attention.Luong(query_size=8, memory_size=4))
+        >>> params = attention.init(keys[0], spec)
+        >>> memory = attention.prepare(spec, params, jnp.ones((2, 5, 4)))
+        >>> gru = jax_rnn.GRUSpec(3 + spec.attention_size, 8)
+        >>> inner = functools.partial(jax_rnn.step, gru, jax_rnn.init(keys[1], gru))
+        >>> cell = attention.wrap(spec, params, memory, inner)
+        >>> state = attention.zero_state(spec, memory, jax_rnn.zero_carry(gru, 2))
+        >>> state, y = cell(state, jnp.ones((2, 3)))
+        >>> state.alignments.shape, y.shape
+        ((2, 5), (2, 4))
     """
     check_wrapper(spec)
     check_cell(cell)
@@ -48,17 +67,21 @@ def wrap(
     weights, kernels = check_wrapper_params(spec, params)
     key = None if key is None else as_key("key", key)
 
-    def attending_cell(state: AttentionWrapperState, x: Any) -> tuple[AttentionWrapperState, Array]:
+    def attending_cell(
+        state: AttentionWrapperState, x: PyTree
+    ) -> tuple[AttentionWrapperState, Array]:
         _check_state(spec, state, memories)
         cell_state, query = cell(
             state.cell_state, (spec.cell_input_fn or _join)(x, state.attention)
         )
         query = as_query("cell's output", mechanisms[0], query, ranks=(2,))
         alignments, parts = [], []
+        coverages = unpack(spec, "state.coverage", state.coverage)
         for index, previous in enumerate(unpack(spec, "state.alignments", state.alignments)):
             keys = None if key is None else _row_keys(jax.random.fold_in(key, index), state.time)
+            past = previous, coverages[index]
             alignment, context = attend_checked(
-                mechanisms[index], weights[index], memories[index], query, previous, keys
+                mechanisms[index], weights[index], memories[index], query, *past, keys
             )
             alignments.append(alignment)
             parts.append(_attention_layer(spec, kernels[index], query, context))
@@ -69,13 +92,13 @@ def wrap(
     return attending_cell
 
 
-def check_cell(cell: Any) -> None:
+def check_cell(cell: object) -> None:
     """Raises unless `cell` can be called."""
     if not callable(cell):
         raise TypeError(f"`cell` must be a function (state, x) -> (state, y), but got {cell!r}.")
 
 
-def _check_state(spec: AttentionWrapper, state: Any, memories: list[Memory]) -> None:
+def _check_state(spec: AttentionWrapper, state: object, memories: list[Memory]) -> None:
     if not isinstance(state, AttentionWrapperState):
         raise TypeError(
             f"`state` must be an AttentionWrapperState, but got {type(state).__name__}. Make one "
@@ -91,17 +114,19 @@ def _check_state(spec: AttentionWrapper, state: Any, memories: list[Memory]) -> 
         )
 
 
-def _join(x: Any, attention: Array) -> Array:
+def _join(x: PyTree, attention: Array) -> Array:
     x = as_float_array("x", x)
     if x.shape[:-1] != attention.shape[:-1]:
         raise ValueError(
             f"`x` has shape {x.shape}, but the state needs [{attention.shape[0]}, features]."
         )
-    return jnp.concatenate([x, attention], -1)
+    return jnp.concatenate(split_rows_like([jnp.asarray(x), attention], attention), -1)
 
 
 def _row_keys(key: Array, time: Array) -> Array:
-    return jax.vmap(jax.random.fold_in)(jax.random.split(key, time.shape[0]), time)
+    keys = jax.random.split(key, time.shape[0])
+    # The keys stay whole, because JAX 0.8 cannot draw from keys that an explicit mesh splits.
+    return jax.vmap(jax.random.fold_in)(keys, laid_out_like(time, keys))
 
 
 def _attention_layer(
@@ -116,13 +141,13 @@ def _attention_layer(
 
 
 def _advance(
-    state: AttentionWrapperState, cell_state: Any, attention: Array, alignments: Any
+    state: AttentionWrapperState, cell_state: PyTree, attention: Array, alignments: PyTree
 ) -> AttentionWrapperState:
     def as_type_of(old: Array, new: Array) -> Array:
         return new.astype(old.dtype)
 
     def record(history: Array, new: Array) -> Array:
-        now = jnp.arange(history.shape[1])[None] == state.time[:, None]
+        now = jnp.arange(history.shape[1], dtype=state.time.dtype)[None] == state.time[:, None]
         return jnp.where(now[..., None], as_type_of(history, new)[:, None], history)
 
     return AttentionWrapperState(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rnn import attention
 from jax_rnn._checks import as_float_dtype
 from jax_rnn._params import Initializer
-from jax_rnn._types import StepFn
-from jax_rnn.attention import AttentionParams, AttentionWrapperState, Memory, _modules
-from jax_rnn.attention._params import GLOROT_UNIFORM, draw_attention_kernels
+from jax_rnn._types import Activation, ArrayOrList, PyTree, StepFn
+from jax_rnn.attention import AttentionWrapperState, Memory, _modules
+from jax_rnn.attention._memory import Memories, Padding, Values
+from jax_rnn.attention._params import (
+    GLOROT_UNIFORM,
+    MechanismParams,
+    draw_attention_kernels,
+    params_type,
+)
 from jax_rnn.attention._spec import Alignment, Mechanism
 
 
@@ -53,19 +58,31 @@ class _Mechanism(nn.Module):
         )
         self._arrays = _declare(self, lambda key: _modules.stored_fields(draw(key)))
 
-    def to_params(self) -> tuple[Mechanism, AttentionParams]:
+    def to_params(self) -> tuple[Mechanism, MechanismParams]:
         """Returns `(spec, params)` of a bound module, for the functions of `jax_rnn.attention`."""
-        return self.spec, AttentionParams(**self._arrays)
+        return self.spec, params_type(self.spec)(**self._arrays)
 
-    def prepare(self, values: ArrayLike, *, seq_lengths: Any = None, mask: Any = None) -> Memory:
+    def prepare(
+        self,
+        values: ArrayLike,
+        *,
+        seq_lengths: ArrayOrList | None = None,
+        mask: ArrayOrList | None = None,
+    ) -> Memory:
         """Returns the memory for `values`, as `jax_rnn.attention.prepare` does."""
         return _modules.run_prepare(self, values, seq_lengths=seq_lengths, mask=mask)
 
     def __call__(
-        self, memory: Memory, query: ArrayLike, previous: Any = None, *, key: Array | None = None
+        self,
+        memory: Memory,
+        query: ArrayLike,
+        previous: ArrayLike | None = None,
+        *,
+        coverage: ArrayLike | None = None,
+        key: Array | None = None,
     ) -> tuple[Array, Array]:
         """Returns `(alignments, context)`, as `jax_rnn.attention.attend` does."""
-        return _modules.run_attend(self, memory, query, previous, key)
+        return _modules.run_attend(self, memory, query, previous, coverage, key)
 
 
 class BahdanauAttention(_Mechanism):
@@ -102,6 +119,27 @@ class LuongAttention(_Mechanism):
         return attention.Luong(*sizes, scale=self.scale, alignment=self.alignment)
 
 
+class LocationSensitiveAttention(_Mechanism):
+    """Attention that sees its past, with the arguments of `jax_rnn.attention.LocationSensitive`.
+
+    It also takes the further keywords of `BahdanauAttention`. The parameters have the names of
+    `LocationSensitiveParams`.
+    """
+
+    num_units: int
+    _: dataclasses.KW_ONLY
+    filters: int = 32
+    kernel_size: int = 31
+
+    @property
+    def spec(self) -> Mechanism:
+        """The spec for the functions of `jax_rnn.attention`."""
+        sizes = self.query_size, self.memory_size, self.num_units
+        return attention.LocationSensitive(
+            *sizes, filters=self.filters, kernel_size=self.kernel_size, alignment=self.alignment
+        )
+
+
 class AttentionWrapper(nn.Module):
     """Makes a cell attend, as `jax_rnn.attention.wrap` does.
 
@@ -109,7 +147,7 @@ class AttentionWrapper(nn.Module):
 
     Attributes:
         cell: A module or function `(cell_state, input) -> (cell_state, query)`.
-        mechanisms: A `BahdanauAttention`, a `LuongAttention`, or a sequence of them.
+        mechanisms: One of this package's attention modules, or a sequence of them.
         kernel_init: Draws the attention layers.
         dtype: The type of the attention. By default the mechanisms', if they have one.
         param_dtype: The type of the attention layers' parameters.
@@ -121,8 +159,8 @@ class AttentionWrapper(nn.Module):
     attention_layer_size: int | Sequence[int | None] | None = None
     output_attention: bool = True
     history_length: int = 0
-    activation_fn: Callable[[Array], Array] | None = None
-    cell_input_fn: Callable[[Any, Array], Any] | None = None
+    activation_fn: Activation | None = None
+    cell_input_fn: Callable[[PyTree, Array], PyTree] | None = None
     kernel_init: Initializer = GLOROT_UNIFORM
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
@@ -156,17 +194,19 @@ class AttentionWrapper(nn.Module):
         kernels = [self._arrays.get(_modules.kernel_name(index)) for index in range(count)]
         return self.spec, _modules.wrapper_params(self, kernels)
 
-    def prepare(self, values: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
+    def prepare(
+        self, values: Values, *, seq_lengths: Padding = None, mask: Padding = None
+    ) -> Memories:
         """Returns the memory for `values`, as `jax_rnn.attention.prepare` does."""
         return _modules.run_prepare(self, values, seq_lengths=seq_lengths, mask=mask)
 
     @nn.nowrap
-    def zero_state(self, memory: Any, cell_state: Any) -> AttentionWrapperState:
+    def zero_state(self, memory: Memories, cell_state: PyTree) -> AttentionWrapperState:
         """Returns the state before the first step. The module need not be bound."""
         return attention.zero_state(self.spec, memory, cell_state)
 
     def __call__(
-        self, state: AttentionWrapperState, x: Any, memory: Any, *, key: Array | None = None
+        self, state: AttentionWrapperState, x: PyTree, memory: Memories, *, key: Array | None = None
     ) -> tuple[AttentionWrapperState, Array]:
         """Runs one step, and returns `(state, y)`. `key` draws the noise of monotonic attention."""
         return _modules.run_wrapped(self, state, x, memory, key)

@@ -5,7 +5,12 @@ from jax_rnn._optional import require
 
 require("flax", "flax")
 
-from jax_rnn.nnx._attention import AttentionWrapper, BahdanauAttention, LuongAttention
+from jax_rnn.nnx._attention import (
+    AttentionWrapper,
+    BahdanauAttention,
+    LocationSensitiveAttention,
+    LuongAttention,
+)
 from jax_rnn.nnx._recurrent import GRU, LSTM, Elman, ElmanCell, GRUCell, LSTMCell
 
 __all__ = [
@@ -17,5 +22,6 @@ __all__ = [
     "ElmanCell",
     "GRUCell",
     "LSTMCell",
+    "LocationSensitiveAttention",
     "LuongAttention",
 ]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,9 +12,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rnn import attention
 from jax_rnn._checks import as_float_dtype
 from jax_rnn._params import Initializer
-from jax_rnn._types import StepFn
-from jax_rnn.attention import AttentionParams, AttentionWrapperState, Memory, _modules
-from jax_rnn.attention._params import GLOROT_UNIFORM, draw_attention_kernels
+from jax_rnn._types import Activation, ArrayOrList, PyTree, StepFn
+from jax_rnn.attention import AttentionWrapperState, Memory, _modules
+from jax_rnn.attention._memory import Memories, Padding, Values
+from jax_rnn.attention._params import (
+    GLOROT_UNIFORM,
+    MechanismParams,
+    draw_attention_kernels,
+    params_type,
+)
 from jax_rnn.attention._spec import Alignment, Mechanism
 
 
@@ -29,11 +34,10 @@ class _Mechanism(nnx.Module):
     def __init__(
         self,
         spec: Mechanism,
-        *,
-        kernel_init: Initializer = GLOROT_UNIFORM,
-        score_bias_init: float = 0.0,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer,
+        score_bias_init: float,
+        dtype: DTypeLike | None,
+        param_dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
         self.spec, self.dtype = spec, dtype
@@ -48,29 +52,42 @@ class _Mechanism(nnx.Module):
         for name, array in _modules.stored_fields(params).items():
             setattr(self, name, nnx.Param(array))
 
-    def to_params(self) -> tuple[Mechanism, AttentionParams]:
+    def to_params(self) -> tuple[Mechanism, MechanismParams]:
         """Returns `(spec, params)` for the functions of `jax_rnn.attention`."""
-        return self.spec, AttentionParams._make(_read(self, f) for f in AttentionParams._fields)
+        kind = params_type(self.spec)
+        return self.spec, kind._make(_read(self, field) for field in kind._fields)
 
-    def prepare(self, values: ArrayLike, *, seq_lengths: Any = None, mask: Any = None) -> Memory:
+    def prepare(
+        self,
+        values: ArrayLike,
+        *,
+        seq_lengths: ArrayOrList | None = None,
+        mask: ArrayOrList | None = None,
+    ) -> Memory:
         """Returns the memory for `values`, as `jax_rnn.attention.prepare` does."""
         return _modules.run_prepare(self, values, seq_lengths=seq_lengths, mask=mask)
 
     def __call__(
-        self, memory: Memory, query: ArrayLike, previous: Any = None, *, key: Array | None = None
+        self,
+        memory: Memory,
+        query: ArrayLike,
+        previous: ArrayLike | None = None,
+        *,
+        coverage: ArrayLike | None = None,
+        key: Array | None = None,
     ) -> tuple[Array, Array]:
         """Returns `(alignments, context)`, as `jax_rnn.attention.attend` does."""
-        return _modules.run_attend(self, memory, query, previous, key)
+        return _modules.run_attend(self, memory, query, previous, coverage, key)
 
 
-def _read(module: nnx.Module, name: str) -> Any:
+def _read(module: nnx.Module, name: str) -> Array | None:
     return getattr(module, name)[...] if hasattr(module, name) else None
 
 
 class BahdanauAttention(_Mechanism):
     """Additive attention, with the arguments of `jax_rnn.attention.Bahdanau`.
 
-    `options` are `kernel_init` and `score_bias_init`, as in `jax_rnn.attention.init`, and Flax's
+    It also takes `kernel_init` and `score_bias_init`, as in `jax_rnn.attention.init`, and Flax's
     `dtype` and `param_dtype`. The parameters have the names of `AttentionParams`.
     """
 
@@ -82,19 +99,22 @@ class BahdanauAttention(_Mechanism):
         *,
         normalize: bool = False,
         alignment: Alignment = "softmax",
+        kernel_init: Initializer = GLOROT_UNIFORM,
+        score_bias_init: float = 0.0,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
-        **options: Any,
     ) -> None:
         spec = attention.Bahdanau(
             query_size, memory_size, num_units, normalize=normalize, alignment=alignment
         )
-        super().__init__(spec, rngs=rngs, **options)
+        super().__init__(spec, kernel_init, score_bias_init, dtype, param_dtype, rngs)
 
 
 class LuongAttention(_Mechanism):
     """Multiplicative attention, with the arguments of `jax_rnn.attention.Luong`.
 
-    `options` are those of `BahdanauAttention`.
+    It also takes the further keywords of `BahdanauAttention`.
     """
 
     def __init__(
@@ -104,25 +124,58 @@ class LuongAttention(_Mechanism):
         *,
         scale: bool = False,
         alignment: Alignment = "softmax",
+        kernel_init: Initializer = GLOROT_UNIFORM,
+        score_bias_init: float = 0.0,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
-        **options: Any,
     ) -> None:
         spec = attention.Luong(query_size, memory_size, scale=scale, alignment=alignment)
-        super().__init__(spec, rngs=rngs, **options)
+        super().__init__(spec, kernel_init, score_bias_init, dtype, param_dtype, rngs)
+
+
+class LocationSensitiveAttention(_Mechanism):
+    """Attention that sees its past, with the arguments of `jax_rnn.attention.LocationSensitive`.
+
+    It also takes the further keywords of `BahdanauAttention`. The parameters have the names of
+    `LocationSensitiveParams`.
+    """
+
+    def __init__(
+        self,
+        query_size: int,
+        memory_size: int,
+        num_units: int,
+        *,
+        filters: int = 32,
+        kernel_size: int = 31,
+        alignment: Alignment = "softmax",
+        kernel_init: Initializer = GLOROT_UNIFORM,
+        score_bias_init: float = 0.0,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        sizes = query_size, memory_size, num_units
+        spec = attention.LocationSensitive(
+            *sizes, filters=filters, kernel_size=kernel_size, alignment=alignment
+        )
+        super().__init__(spec, kernel_init, score_bias_init, dtype, param_dtype, rngs)
 
 
 class AttentionWrapper(nnx.Module):
     """Makes a cell attend, as `jax_rnn.attention.wrap` does.
 
+    It takes the keywords of `jax_rnn.attention.AttentionWrapper`, and these.
+
     Args:
         cell: A module or function `(cell_state, input) -> (cell_state, query)`. Its input has the
             features of `x`, then those of the attention.
-        mechanisms: A `BahdanauAttention`, a `LuongAttention`, or a sequence of them.
+        mechanisms: One of this package's attention modules, or a sequence of them.
         kernel_init: Draws the attention layers.
         dtype: The type of the attention. By default the mechanisms', if they have one.
         param_dtype: The type of the attention layers' parameters.
         rngs: Gives a `params` key.
-        **options: The keywords of `jax_rnn.attention.AttentionWrapper`.
     """
 
     def __init__(
@@ -130,13 +183,26 @@ class AttentionWrapper(nnx.Module):
         cell: StepFn,
         mechanisms: _Mechanism | Sequence[_Mechanism],
         *,
+        attention_layer_size: int | Sequence[int | None] | None = None,
+        output_attention: bool = True,
+        history_length: int = 0,
+        activation_fn: Activation | None = None,
+        cell_input_fn: Callable[[PyTree, Array], PyTree] | None = None,
         kernel_init: Initializer = GLOROT_UNIFORM,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
-        **options: Any,
     ) -> None:
-        self.spec = _modules.wrapper_spec(cell, mechanisms, _Mechanism, **options)
+        self.spec = _modules.wrapper_spec(
+            cell,
+            mechanisms,
+            _Mechanism,
+            attention_layer_size=attention_layer_size,
+            output_attention=output_attention,
+            history_length=history_length,
+            activation_fn=activation_fn,
+            cell_input_fn=cell_input_fn,
+        )
         self.cell, self.dtype = cell, dtype
         self.mechanisms = nnx.data(mechanisms)
         self.param_dtype = as_float_dtype("param_dtype", param_dtype)
@@ -151,16 +217,18 @@ class AttentionWrapper(nnx.Module):
         kernels = [_read(self, _modules.kernel_name(index)) for index in range(count)]
         return self.spec, _modules.wrapper_params(self, kernels)
 
-    def prepare(self, values: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
+    def prepare(
+        self, values: Values, *, seq_lengths: Padding = None, mask: Padding = None
+    ) -> Memories:
         """Returns the memory for `values`, as `jax_rnn.attention.prepare` does."""
         return _modules.run_prepare(self, values, seq_lengths=seq_lengths, mask=mask)
 
-    def zero_state(self, memory: Any, cell_state: Any) -> AttentionWrapperState:
+    def zero_state(self, memory: Memories, cell_state: PyTree) -> AttentionWrapperState:
         """Returns the state before the first step, as `jax_rnn.attention.zero_state` does."""
         return attention.zero_state(self.spec, memory, cell_state)
 
     def __call__(
-        self, state: AttentionWrapperState, x: Any, memory: Any, *, key: Array | None = None
+        self, state: AttentionWrapperState, x: PyTree, memory: Memories, *, key: Array | None = None
     ) -> tuple[AttentionWrapperState, Array]:
         """Runs one step, and returns `(state, y)`. `key` draws the noise of monotonic attention."""
         return _modules.run_wrapped(self, state, x, memory, key)

@@ -8,7 +8,7 @@ from attention_cases import normal, random_params, with_padding
 from rnn_cases import assert_close
 
 from jax_rnn import attention
-from jax_rnn.attention import Bahdanau, Luong, Monotonic
+from jax_rnn.attention import Bahdanau, LocationSensitive, Luong, Monotonic
 
 SPECS = {
     "bahdanau": Bahdanau(3, 4, 5, normalize=True),
@@ -16,14 +16,15 @@ SPECS = {
     "hardmax": Luong(3, 4, alignment="hardmax"),
     "monotonic": Bahdanau(3, 4, 5, alignment=Monotonic()),
     "hard": Luong(3, 4, alignment=Monotonic(hard=True)),
+    "location": LocationSensitive(3, 4, 5, filters=2, kernel_size=3),
 }
 every_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 
 
 @jax.jit
-def run(spec, params, values, query, previous=None, key=None, **padding):
+def run(spec, params, values, query, previous=None, key=None, coverage=None, **padding):
     memory = attention.prepare(spec, params, values, **padding)
-    return attention.attend(spec, params, memory, query, previous, key=key)
+    return attention.attend(spec, params, memory, query, previous, coverage=coverage, key=key)
 
 
 @jax.jit
@@ -68,11 +69,12 @@ def test_beams_and_sequences_of_queries_equal_single_queries(spec):
     params, values = random_params(attention.init, spec), normal(2, 6, 4)
     mask, queries = np.array([[0, 1, 1, 0, 1, 1], [1, 1, 1, 1, 0, 0]]), normal(6, 4, 3)
     together = jax.device_get(run(spec, params, values, queries, mask=mask))
-    previous = np.eye(6, dtype=np.float32)[[0] * 6]
+    previous = np.eye(6, dtype=np.float32)[[0] * 6] * isinstance(spec.alignment, Monotonic)
+    coverage = np.zeros_like(previous)
     for t in range(4):
-        previous, context = run(
-            spec, params, values.repeat(3, 0), queries[:, t], previous, mask=mask.repeat(3, 0)
-        )
+        tiled = {"values": values.repeat(3, 0), "mask": mask.repeat(3, 0), "coverage": coverage}
+        previous, context = run(spec, params, query=queries[:, t], previous=previous, **tiled)
+        coverage = coverage + np.asarray(previous)
         assert_close((previous, context), [array[:, t] for array in together])
 
 
@@ -171,3 +173,10 @@ def test_known_lengths_and_raw_values_are_refused():
         attention.prepare(spec, zero_params(spec), normal(2, 6, 4), seq_lengths=[7, 1])
     with pytest.raises(TypeError, match=r"`memory` must be a Memory.*prepare"):
         attention.attend(spec, zero_params(spec), normal(2, 6, 4), normal(2, 3))
+
+
+@pytest.mark.parametrize("dropped", [-np.inf, -1e9])
+def test_an_additive_mask_gets_a_warning(dropped):
+    spec, mask = SPECS["luong"], np.float32([[0, 0, dropped]])
+    with pytest.warns(UserWarning, match="`mask`.*additive"):
+        attention.prepare(spec, zero_params(spec), normal(1, 3, 4), mask=mask)

@@ -171,3 +171,21 @@ def test_a_spec_in_place_of_a_module_is_named(package):
         TypeError, match=r"`mechanisms` must be a BahdanauAttention.*got Bahdanau\."
     ):
         call(package, build, step_once)
+
+
+@both_packages
+def test_a_location_sensitive_module_equals_the_functions(package):
+    build = functools.partial(package.LocationSensitiveAttention, 3, 4, 6, filters=2, kernel_size=3)
+    past = {"previous": abs(normal(2, 5)), "coverage": abs(normal(2, 5, seed=1))}
+
+    def attend(module):
+        return module(module.prepare(VALUES), QUERY, **past), module.to_params()
+
+    @jax.jit
+    def run():
+        result, (spec, params) = call(package, build, attend)
+        assert spec == attention.LocationSensitive(3, 4, 6, filters=2, kernel_size=3)
+        memory = attention.prepare(spec, params, VALUES)
+        return result, attention.attend(spec, params, memory, QUERY, **past)
+
+    assert_close(*run())

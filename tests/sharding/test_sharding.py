@@ -21,7 +21,8 @@ def run(*arguments, **variables):
 
 
 def test_four_devices():
-    report = run("-m", "pytest", "-q", HERE / "on_four_devices.py", JAX_NUM_CPU_DEVICES="4")
+    files = sorted(HERE.glob("*on_four_devices.py"))
+    report = run("-m", "pytest", "-q", *files, JAX_NUM_CPU_DEVICES="4")
     assert "skipped" not in report
 
 

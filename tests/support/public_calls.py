@@ -83,6 +83,7 @@ def attention_calls():
     wrapper = attention.AttentionWrapper(spec, attention_layer_size=3)
     yield call(attention.Bahdanau, 5, 3, 6)
     yield call(attention.Luong, 5, 3)
+    yield call(attention.LocationSensitive, 5, 3, 6)
     yield call(attention.Monotonic)
     yield call(attention.AttentionWrapper, spec)
     yield call(attention.init, KEY, spec)
@@ -106,6 +107,7 @@ def decoding_calls():
     yield call(decoding.gather_tree, beams, beams, ones(3, dtype=np.int32), 0)
     yield call(decoding.teacher_force, cell, state, tokens)
     yield call(decoding.scheduled_sample, KEY, cell, state, tokens, probability=0.5)
+    yield call(decoding.rollout, KEY, cell, state, state, max_steps=4, feed_fn=lambda _, y, c: y)
     yield call(decoding.sequence_loss, ones(2, 4, 5), tokens)
     yield call(decoding.ctc_greedy, ones(2, 4, 5))
     yield call(decoding.ctc_beam_search, ones(2, 4, 5), beam_size=2)
@@ -189,6 +191,8 @@ def flax_calls(package):
     methods = {"prepare": {"values": values}, "__call__": {"memory": memory, "query": ones(2, 5)}}
     yield from module_calls(package.LuongAttention, luong, methods)
     yield from module_calls(package.BahdanauAttention, lambda: luong() | {"num_units": 5}, methods)
+    located = package.LocationSensitiveAttention
+    yield from module_calls(located, lambda: luong() | {"num_units": 5}, methods)
 
     def wrapper():
         mechanisms = package.LuongAttention(**luong())
