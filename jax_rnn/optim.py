@@ -18,7 +18,8 @@ import jax
 from jax_rnn._flat import from_flat, spec_of_flat, to_flat
 from jax_rnn._optional import require
 from jax_rnn._spec import Spec
-from jax_rnn._types import PyTree
+from jax_rnn._state import param_types
+from jax_rnn._types import PyTree, TreeDef
 
 if TYPE_CHECKING:
     import optax
@@ -39,10 +40,10 @@ FlatLayer: TypeAlias = Spec | Callable[[int], Spec] | HasSpec
 
 
 def as_tree(
-    transform: optax.GradientTransformation,
+    transform: optax.GradientTransformation | optax.MultiSteps,
     layers: FlatLayer | Mapping[str, FlatLayer],
 ) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optax transform so that it sees each flat vector as a tuple of `CellParams`.
+    """Wraps an optax transform so that it sees each flat vector as the stack's tree of arrays.
 
     Parameters, gradients and updates stay flat. The result equals that of `transform` on the tree
     that `from_flat` gives, in which the gates of a cell are stacked in one matrix. Masks and labels
@@ -53,14 +54,15 @@ def as_tree(
     run of keys, attribute names or indices that leads to exactly one leaf.
 
     Args:
-        transform: Any optax transform, chains included.
+        transform: Any optax transform, chains, `MultiSteps` and `lookahead` included.
         layers: What the vector holds: a spec, a module of `jax_rnn.nnx` or `jax_rnn.linen`, or a
             function from the input size to a spec, such as `partial(LSTMSpec, hidden_size=64)`.
             With a function or a Linen module, the input size follows from the vector's length.
 
     Returns:
         A transform for the parameters as they are stored. Extra arguments of `update` are passed
-        on; `grad` and `value_fn`, which line searches take, are converted too.
+        on; `grad` and `value_fn`, which line searches take, are converted too. The gradient that
+        a line search keeps in its state stays flat, for `optax.value_and_grad_from_state`.
 
     Raises:
         ValueError: From `init` and `update`, if a path matches no leaf or several, or if a
@@ -79,6 +81,8 @@ def as_tree(
         >>> updates.tolist()
         [0.5, 0.5, 0.5, 0.0, 0.0]
     """
+    if isinstance(transform, optax.MultiSteps):
+        transform = optax.GradientTransformationExtraArgs(transform.init, transform.update)
     if not isinstance(transform, optax.GradientTransformation):
         raise TypeError(
             f"as_tree: `transform` must be an optax transform such as optax.adam(1e-3), "
@@ -89,7 +93,8 @@ def as_tree(
     sources = {path: _spec_source(layer) for path, layer in by_path.items()}
 
     def init(params: PyTree) -> optax.OptState:
-        return inner.init(_Layout.of(params, sources).expand(params))
+        layout = _Layout.of(params.fast if _is_lookahead(params) else params, sources)
+        return layout.collapse_kept_gradients(inner.init(layout.expand(params)))
 
     def update(
         updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
@@ -100,8 +105,9 @@ def as_tree(
         if extra.get("value_fn") is not None:
             extra["value_fn"] = layout.on_expanded(extra["value_fn"])
         expanded = None if params is None else layout.expand(params)
+        state = layout.expand_kept_gradients(state)
         updates, state = inner.update(layout.expand(updates), state, expanded, **extra)
-        return layout.collapse(updates), state
+        return layout.collapse(updates), layout.collapse_kept_gradients(state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -130,18 +136,32 @@ class _Layout:
             vectors[index] = (spec_of_flat(source, vector, name), box)
         return cls(structure, vectors)
 
-    def expand(self, tree: Any) -> Any:
+    def expand(self, tree: PyTree) -> PyTree:
+        if _is_lookahead(tree):
+            return optax.LookaheadParams(*map(self.expand, tree))
         leaves, structure = jax.tree.flatten(tree, is_leaf=_is_nnx_variable)
         for index, (spec, _) in self.vectors.items():
             (vector,) = jax.tree.leaves(leaves[index])
             leaves[index] = from_flat(spec, vector)
         return jax.tree.unflatten(structure, leaves)
 
-    def collapse(self, tree: Any) -> Any:
+    def collapse(self, tree: PyTree) -> PyTree:
+        if _is_lookahead(tree):
+            return optax.LookaheadParams(*map(self.collapse, tree))
         leaves = self.structure.flatten_up_to(tree)
         for index, (spec, box) in self.vectors.items():
             leaves[index] = box.unflatten([to_flat(spec, leaves[index])])
         return self.structure.unflatten(leaves)
+
+    def expand_kept_gradients(self, state: optax.OptState) -> optax.OptState:
+        return _map_kept_gradients(self.expand, self.structure, state)
+
+    def collapse_kept_gradients(self, state: optax.OptState) -> optax.OptState:
+        leaves: list[PyTree] = [0] * self.structure.num_leaves
+        for index, (spec, _) in self.vectors.items():
+            leaves[index] = param_types(spec)
+        expanded = jax.tree.structure(self.structure.unflatten(leaves))
+        return _map_kept_gradients(self.collapse, expanded, state)
 
     def on_expanded(self, function: Any) -> Any:
         @functools.wraps(function)  # optax picks the keywords to pass by the signature
@@ -149,6 +169,28 @@ class _Layout:
             return function(self.collapse(tree), *args, **kwargs)
 
         return wrapped
+
+
+def _is_lookahead(tree: PyTree) -> bool:
+    """`lookahead` has two copies of the parameters and of their updates, but one gradient."""
+    return isinstance(tree, optax.LookaheadParams)
+
+
+def _map_kept_gradients(
+    convert: Callable[[PyTree], PyTree], structure: TreeDef, state: optax.OptState
+) -> optax.OptState:
+    """Converts each gradient of this structure that a line search keeps for the caller's loop."""
+
+    def is_search(node: object) -> bool:
+        kinds = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+        return isinstance(node, kinds)
+
+    def converted(node: PyTree) -> PyTree:
+        if is_search(node) and jax.tree.structure(node.grad, _is_nnx_variable) == structure:
+            return node._replace(grad=convert(node.grad))
+        return node
+
+    return jax.tree.map(converted, state, is_leaf=is_search)
 
 
 def _is_nnx_variable(node: Any) -> bool:
@@ -159,7 +201,7 @@ def _is_nnx_variable(node: Any) -> bool:
 
 def _spec_source(layer: object) -> Spec | Callable[[int], Spec]:
     """Returns a spec, or a function from the input size to one."""
-    source = getattr(layer, "spec", layer)
+    source = getattr(layer, "_spec_of_shapes", None) or getattr(layer, "spec", layer)
     if not isinstance(source, Spec) and not callable(source):
         raise TypeError(
             "as_tree: `layers` must be a spec, a jax_rnn module, a function from the input size "

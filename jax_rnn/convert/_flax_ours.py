@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax_rnn._flat import from_flat, params_size
+from jax_rnn._flax.stored import NORMS
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert._arrays import Deferred, Scope, join_name
-from jax_rnn.convert._choose import Found
+from jax_rnn.convert._choose import Found, refused
 from jax_rnn.convert._doubts import is_from
 from jax_rnn.convert._stack import (
     NONLINEARITY,
@@ -27,6 +28,10 @@ _IN_A_CELL = re.compile(r"(?:(.*)/)?(cells/|cell_)(\d+)/([^/]+)")
 _SHOWN_BY_SHAPES = ("input_size", "hidden_size", "num_layers", "bias", "proj_size", "peephole")
 _DIRECTIONS = Unrecorded(
     "Its two cells may be one layer both ways, or two layers. Pass bidirectional=True or False."
+)
+_NORMALIZED = (
+    "is layer-normalized, which a spec and its parameters cannot express. The module's "
+    "`to_research` gives them with the norms, for `jax_rnn.research.rnn`."
 )
 
 
@@ -54,7 +59,10 @@ def find(
     for name, read in readers.items():
         module = modules.get(name)
         live = any(is_from(base, "jax_rnn") for base in type(module).__mro__)
-        yield Found(name, functools.partial(_read_live, name, module) if live else read)
+        if any(key.startswith(join_name(name, f"{NORMS}/cell_")) for key in leaves):
+            yield refused(name, _NORMALIZED)
+        else:
+            yield Found(name, functools.partial(_read_live, name, module) if live else read)
 
 
 def _read_tree(name: str, scopes: Mapping[int, Scope]) -> list[Cell]:

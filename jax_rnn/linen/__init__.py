@@ -12,6 +12,7 @@ from jax_rnn.linen._attention import (
     LuongAttention,
 )
 from jax_rnn.linen._recurrent import GRU, LSTM, Elman, ElmanCell, GRUCell, LSTMCell
+from jax_rnn.linen._stack import Stack
 
 __all__ = [
     "GRU",
@@ -24,4 +25,5 @@ __all__ = [
     "LSTMCell",
     "LocationSensitiveAttention",
     "LuongAttention",
+    "Stack",
 ]

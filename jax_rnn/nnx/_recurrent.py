@@ -1,150 +1,51 @@
-"""Recurrent stacks and cells as NNX modules."""
+"""LSTM, GRU and Elman stacks and cells as NNX modules.
+
+Each constructor spells out its options, so that `help` and type checkers see them.
+"""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Literal, ParamSpec, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.nn import initializers
-from jax.typing import ArrayLike, DTypeLike
+from jax.nn.initializers import zeros
+from jax.typing import DTypeLike
 
-from jax_rnn import _flax_common as common
-from jax_rnn._checks import as_float_array, as_key
-from jax_rnn._flat import as_params, from_flat, to_flat
-from jax_rnn._flax_common import Carry
-from jax_rnn._params import Initializer, Params
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_flag, as_size
+from jax_rnn._checks import as_features
+from jax_rnn._flax import calls, exchange
+from jax_rnn._flax.calls import Zoneout
+from jax_rnn._flax.drawing import BIAS_INIT, KERNEL_INIT, RECURRENT_KERNEL_INIT
+from jax_rnn._flax.exchange import Option
+from jax_rnn._layers import Features, ParamsLike
+from jax_rnn._params import Initializer
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_size
+from jax_rnn._types import Activation, ArrayOrList, Implementation, PyTree
+from jax_rnn.nnx._layers import Keys, Layers, Metadata, Weighted
 
-Keys = nnx.Rngs | nnx.RngStream | jax.Array
-
-
-def _draw_key(rngs: Keys, stream: str) -> jax.Array:
-    if isinstance(rngs, nnx.Rngs):
-        return rngs[stream]()
-    return rngs() if isinstance(rngs, nnx.RngStream) else as_key("rngs", rngs)
+Arguments = ParamSpec("Arguments")
 
 
-class _Weights(nnx.Module):
-    """Holds a spec and its parameters, as a tree or as one vector."""
+class _Sized(Weighted):
+    """Builds its spec from its constructor's arguments."""
 
-    _spec_type: ClassVar[Any]
+    _spec_type: ClassVar[type[Spec]]
+    _numbered = True
 
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        *,
-        flat: bool = False,
-        kernel_init: Initializer = common.LECUN_NORMAL,
-        recurrent_kernel_init: Initializer = common.ORTHOGONAL,
-        bias_init: Initializer = initializers.zeros,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        implementation: str | None = None,
-        rngs: nnx.Rngs,
-        **spec_options: Any,
-    ) -> None:
-        if not isinstance(rngs, nnx.Rngs):
-            raise TypeError(
-                f"{type(self).__name__}: `rngs` must be an nnx.Rngs, got {type(rngs).__name__}. "
-                "Pass rngs=nnx.Rngs(0)."
-            )
-        sizes = as_size("in_features", in_features), as_size("hidden_features", hidden_features)
-        self.spec: Spec = self._spec_type(*sizes, **spec_options)
-        self.in_features = self.spec.input_size
-        self.hidden_features = self.spec.hidden_size
-        self.dtype = dtype
-        self.param_dtype = param_dtype
-        self.implementation = implementation
-        params = common.draw_params(
-            rngs.params(),
-            self.spec,
-            param_dtype,
-            kernel_init=kernel_init,
-            recurrent_kernel_init=recurrent_kernel_init,
-            bias_init=bias_init,
-        )
-        self._store(params, as_flag("flat", flat))
-
-    def _store(self, params: Params, flat: bool) -> None:
-        if flat:
-            self.flat = nnx.Param(to_flat(self.spec, params))
-        else:
-            self.cells = nnx.data(jax.tree.map(nnx.Param, common.to_named(params)))
-
-    def _params(self) -> Params | jax.Array:
-        if hasattr(self, "flat"):
-            return self.flat[...]
-        return common.from_named(
-            {
-                index: {name: param[...] for name, param in cell.items()}
-                for index, cell in self.cells.items()
-            }
-        )
-
-    def _carry(
-        self, input_shape: tuple[int, ...], rngs: Keys | None, carry_init: Initializer | None
-    ) -> Carry:
-        key = None
-        if carry_init is not None:
-            if rngs is None:
-                raise ValueError("initialize_carry: `carry_init` needs `rngs` to draw from.")
-            key = _draw_key(rngs, "carry")
-        return common.new_carry(self.spec, input_shape, self.param_dtype, carry_init, key)
-
-    def to_params(self) -> tuple[Spec, Params]:
-        """Returns `(spec, params)` for `jax_rnn.rnn` and the exporters, with `params` a tree."""
-        return self.spec, as_params(self.spec, self._params())
+    def _build_from(self, options: Mapping[str, Option]) -> None:
+        sizes = [as_size(name, options[name]) for name in ("in_features", "hidden_features")]
+        names = {field.name for field in dataclasses.fields(self._spec_type)} & set(options)
+        self._build(self._spec_type(*sizes, **{name: options[name] for name in names}), options)
 
 
-class _Stack(_Weights):
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        num_layers: int = 1,
-        *,
-        time_major: bool = False,
-        return_carry: bool = False,
-        keep_order: bool = False,
-        deterministic: bool = False,
-        rng_collection: str = "dropout",
-        checkpoint_every: int | None = None,
-        rngs: nnx.Rngs,
-        **options: Any,
-    ) -> None:
-        """Draws the parameters.
-
-        Args:
-            in_features: Features of one input step.
-            hidden_features: Units in each layer and direction.
-            num_layers: Layers in the stack.
-            time_major: Default for a call: time is the first axis.
-            return_carry: Default for a call: return `(carry, outputs)`.
-            keep_order: Default for a call: with `reverse`, keep the outputs in input order.
-            deterministic: Turns dropout off. `eval()` and `train()` set it.
-            rng_collection: The stream of `rngs` that dropout draws on.
-            checkpoint_every: As in `jax_rnn.rnn`.
-            rngs: Gives a `params` key, and the dropout stream if `dropout` is positive.
-            **options: Any option of the spec (`bidirectional`, `reverse`, `bias`, `dropout` and
-                those of the cell type); `kernel_init`, `recurrent_kernel_init` and `bias_init`, as
-                in `jax_rnn.init`; `dtype`, the type to compute in, and `param_dtype`;
-                `implementation`, as in `jax_rnn.rnn`; and `flat=True` to store one vector.
-        """
-        super().__init__(in_features, hidden_features, num_layers=num_layers, rngs=rngs, **options)
-        self.time_major = time_major
-        self.return_carry = return_carry
-        self.keep_order = keep_order
-        self.deterministic = deterministic
-        self.rng_collection = common.as_stream_name(rng_collection)
-        self.checkpoint_every = checkpoint_every
-        self.rngs = nnx.data(rngs[rng_collection].fork() if self.spec.dropout else None)
-
+class _Stack(_Sized, Layers):
     @classmethod
     def from_params(
-        cls, spec: Spec, params: Params | jax.Array, *, rngs: nnx.Rngs, **options: Any
+        cls, spec: Spec, params: ParamsLike, *, rngs: nnx.Rngs, **options: Option
     ) -> Self:
         """Builds a module that computes what `jax_rnn.rnn(spec, params, ...)` does.
 
@@ -152,148 +53,47 @@ class _Stack(_Weights):
             spec: A spec of this module's cell type, such as `jax_rnn.convert` returns.
             params: Its parameters, as a tree or a flat vector.
             rngs: Gives the dropout stream.
-            **options: Further constructor options, such as `flat` or `return_carry`.
+            **options: Further options, such as `flat`, and the keywords from `to_research`.
         """
-        defaults, vector = common.import_params(cls, spec, params)
-        defaults.update(kernel_init=initializers.zeros, recurrent_kernel_init=initializers.zeros)
-        module = cls(spec.input_size, spec.hidden_size, rngs=rngs, **(defaults | options))
-        module._store(from_flat(spec, vector.astype(module.param_dtype)), hasattr(module, "flat"))
+        defaults = exchange.options_of(cls, cls._spec_type, spec)
+        defaults |= {"kernel_init": zeros, "recurrent_kernel_init": zeros, "rngs": rngs}
+        imported = exchange.import_params(spec, params, options)
+        sizes = [spec.input_size, spec.hidden_size]
+        module = cls(*sizes, **(defaults | imported.options))
+        module._load(imported)
         return module
 
-    def __call__(
-        self,
-        inputs: ArrayLike,
-        *,
-        initial_carry: Carry | None = None,
-        seq_lengths: ArrayLike | None = None,
-        mask: ArrayLike | None = None,
-        resets: ArrayLike | None = None,
-        return_carry: bool | None = None,
-        time_major: bool | None = None,
-        reverse: bool | None = None,
-        keep_order: bool | None = None,
-        deterministic: bool | None = None,
-        rngs: Keys | None = None,
-    ) -> Any:
-        """Runs the stack over sequences. Options that are `None` come from the constructor.
 
-        Args:
-            inputs: `[*batch, time, features]`, or time first with `time_major`.
-            initial_carry: One entry for each layer and direction. Defaults to zeros.
-            seq_lengths: Real steps in each row. Later steps are skipped, and their outputs are 0.
-            mask: `[*batch, time]`, false at steps to skip.
-            resets: `[*batch, time]`, true where a new sequence starts.
-            return_carry: Whether to return the final carry too.
-            time_major: Whether time is the first axis of `inputs`, `mask` and `resets`.
-            reverse: Whether to run from each row's last real step to its first.
-            keep_order: With `reverse`, whether outputs are in input order or in the order run.
-            deterministic: Whether to turn dropout off.
-            rngs: Streams, a stream or a key for dropout, in place of the module's own.
-
-        Returns:
-            The last layer's outputs, or `(carry, outputs)` with `return_carry`.
-        """
-        return common.run_sequence(
-            self,
-            self.spec,
-            self._params(),
-            inputs,
-            initial_carry,
-            seq_lengths=seq_lengths,
-            mask=mask,
-            resets=resets,
-            return_carry=return_carry,
-            time_major=time_major,
-            reverse=reverse,
-            keep_order=keep_order,
-            dropout_key=self._dropout_key(deterministic, rngs),
-        )
-
-    def step(
-        self,
-        carry: Carry,
-        x: ArrayLike,
-        *,
-        mask: ArrayLike | None = None,
-        reset: ArrayLike | None = None,
-        deterministic: bool | None = None,
-        rngs: Keys | None = None,
-    ) -> tuple[Carry, jax.Array]:
-        """Advances every layer by one step, as `jax_rnn.step` does, and returns `(carry, y)`."""
-        key = self._dropout_key(deterministic, rngs)
-        return common.run_step(
-            self, self.spec, self._params(), carry, x, mask=mask, reset=reset, dropout_key=key
-        )
-
-    def initialize_carry(
-        self,
-        input_shape: tuple[int, ...],
-        rngs: Keys | None = None,
-        carry_init: Initializer | None = None,
-    ) -> Carry:
-        """Returns a carry in `param_dtype`, with one entry for each layer and direction.
-
-        Args:
-            input_shape: Shape of one step's input, `(*batch, features)`.
-            rngs: Gives the `carry` key that `carry_init` needs.
-            carry_init: Draws each array. Defaults to zeros.
-        """
-        return self._carry(input_shape, rngs, carry_init)
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch dropout.
-
-        Args:
-            deterministic: Whether to turn dropout off.
-        """
-        self.deterministic = common.override(deterministic, self.deterministic)
-
-    def _dropout_key(self, deterministic: bool | None, rngs: Keys | None) -> jax.Array | None:
-        deterministic = common.override(deterministic, self.deterministic)
-        if not self.spec.dropout or as_flag("deterministic", deterministic):
-            return None
-        return _draw_key(common.override(rngs, self.rngs), self.rng_collection)
-
-
-class _Cell(_Weights, nnx.RNNCellBase):
-    def __init__(
-        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, **options: Any
-    ) -> None:
-        """Draws the parameters, which are stored as those of a one-layer stack.
-
-        Args:
-            in_features: Features of one input step.
-            hidden_features: Units in the cell.
-            rngs: Gives a `params` key.
-            **options: `bias` and the spec's options for this cell type; `kernel_init`,
-                `recurrent_kernel_init` and `bias_init`; `dtype` and `param_dtype`;
-                `implementation`; and `flat=True` to store one vector.
-        """
-        for name in ("num_layers", "bidirectional", "reverse", "dropout"):
-            if name in options:
-                cell = type(self).__name__
+def _refusing_stack_options(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    @functools.wraps(init)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        for name in ("num_layers", "bidirectional", "reverse", "dropout", "residual"):
+            if name in kwargs:
+                cell = type(args[0]).__name__
                 raise TypeError(
                     f"{cell}: `{name}` is an option of a stack, and a cell is one step of one "
                     f"layer. Use jax_rnn.nnx.{cell.removesuffix('Cell')}."
                 )
-        super().__init__(in_features, hidden_features, rngs=rngs, **options)
+        init(*args, **kwargs)
 
+    return checked
+
+
+class _Cell(_Sized, nnx.RNNCellBase):
     def __call__(
         self,
-        carry: Carry,
-        inputs: ArrayLike,
+        carry: PyTree,
+        inputs: Features,
         *,
-        mask: ArrayLike | None = None,
-        reset: ArrayLike | None = None,
-    ) -> tuple[Carry, jax.Array]:
+        mask: ArrayOrList | None = None,
+        reset: ArrayOrList | None = None,
+    ) -> tuple[PyTree, jax.Array]:
         """Runs one step on `inputs`, `[*batch, features]`, and returns `(carry, y)`.
 
         Rows where `mask` is false keep their carry; rows where `reset` is true start from zeros.
         """
-        inputs = as_float_array("inputs", inputs)
-        (carry,), y = common.run_step(
-            self, self.spec, self._params(), (carry,), inputs, mask=mask, reset=reset
-        )
+        x, weights = as_features("inputs", inputs), self._weights()
+        (carry,), y = calls.run_step(self, self.spec, weights, (carry,), x, mask=mask, reset=reset)
         return carry, y
 
     def initialize_carry(
@@ -301,9 +101,9 @@ class _Cell(_Weights, nnx.RNNCellBase):
         input_shape: tuple[int, ...],
         rngs: Keys | None = None,
         carry_init: Initializer | None = None,
-    ) -> Carry:
+    ) -> PyTree:
         """Returns the carry for inputs of `input_shape`: zeros, or drawn by `carry_init`."""
-        return self._carry(input_shape, rngs, carry_init)[0]
+        return self._new_carry(input_shape, rngs, carry_init)[0]
 
     @property
     def num_feature_axes(self) -> int:
@@ -312,36 +112,265 @@ class _Cell(_Weights, nnx.RNNCellBase):
 
 
 class LSTM(_Stack):
-    """A fused stack of LSTM layers, with the options of `LSTMSpec`. Carries are `(c, h)`."""
+    """A fused stack of LSTM layers. The carry has one `(c, h)` for each layer and direction.
+
+    It takes every keyword of `LSTMSpec`, and these.
+
+    Args:
+        in_features: Features of one input step.
+        hidden_features: Units in each layer and direction.
+        layer_norm: Whether the cells are layer-normalized, as in `research.rnn`.
+        zoneout: As in `research.rnn`.
+        input_dropout: As in `research.rnn`.
+        recurrent_dropout: As in `research.rnn`.
+        learn_initial_carry: Whether a parameter is the default carry and what a reset restores.
+        time_major: Default for a call: time is the first axis.
+        return_carry: Default for a call: return `(carry, outputs)`.
+        keep_order: Default for a call: with `reverse`, keep the outputs in input order.
+        deterministic: Turns dropout and zoneout off. `eval()` and `train()` set it.
+        rng_collection: The stream of `rngs` that dropout and zoneout draw on.
+        checkpoint_every: As in `jax_rnn.rnn`.
+        flat: Whether to store one opaque vector in place of a tree.
+        kernel_init: Draws each gate's `[in, hidden_features]` input matrix.
+        recurrent_kernel_init: Draws each gate's recurrent matrix.
+        bias_init: Draws the input biases.
+        kernel_metadata: Flax's metadata for what `kernel_init` draws.
+        recurrent_kernel_metadata: The same for the recurrent matrices.
+        bias_metadata: The same for the biases.
+        dtype: The type to compute in. `None` promotes the inputs with the parameters.
+        param_dtype: The type of the parameters and of the default carry.
+        implementation: As in `jax_rnn.rnn`.
+        rngs: Gives a `params` key, and the dropout stream if any rate is positive.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn.nnx
+        >>> from flax import nnx
+        >>> layer = jax_rnn.nnx.LSTM(3, 8, layer_norm=True, zoneout=0.1, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 5, 3)), seq_lengths=[5, 2]).shape
+        (2, 5, 8)
+    """
 
     _spec_type = LSTMSpec
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_layers: int = 1,
+        *,
+        bidirectional: bool = False,
+        reverse: bool = False,
+        dropout: float = 0.0,
+        residual: bool = False,
+        bias: bool = True,
+        proj_size: int | None = None,
+        peephole: bool = False,
+        forget_bias: float = 0.0,
+        cell_clip: float | None = None,
+        proj_clip: float | None = None,
+        gate_fn: Activation | None = None,
+        activation_fn: Activation | None = None,
+        layer_norm: bool = False,
+        zoneout: Zoneout = 0.0,
+        input_dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        learn_initial_carry: bool = False,
+        time_major: bool = False,
+        return_carry: bool = False,
+        keep_order: bool = False,
+        deterministic: bool = False,
+        rng_collection: str = "dropout",
+        checkpoint_every: int | None = None,
+        flat: bool = False,
+        kernel_init: Initializer = KERNEL_INIT,
+        recurrent_kernel_init: Initializer = RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        kernel_metadata: Metadata | None = None,
+        recurrent_kernel_metadata: Metadata | None = None,
+        bias_metadata: Metadata | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build_from(locals())
 
 
 class GRU(_Stack):
-    """A fused stack of GRU layers, with the options of `GRUSpec`."""
+    """A fused stack of GRU layers, with the options of `LSTM` and the keywords of `GRUSpec`."""
 
     _spec_type = GRUSpec
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_layers: int = 1,
+        *,
+        bidirectional: bool = False,
+        reverse: bool = False,
+        dropout: float = 0.0,
+        residual: bool = False,
+        bias: bool = True,
+        reset_after: bool = True,
+        gate_fn: Activation | None = None,
+        activation_fn: Activation | None = None,
+        layer_norm: bool = False,
+        zoneout: Zoneout = 0.0,
+        input_dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        learn_initial_carry: bool = False,
+        time_major: bool = False,
+        return_carry: bool = False,
+        keep_order: bool = False,
+        deterministic: bool = False,
+        rng_collection: str = "dropout",
+        checkpoint_every: int | None = None,
+        flat: bool = False,
+        kernel_init: Initializer = KERNEL_INIT,
+        recurrent_kernel_init: Initializer = RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        kernel_metadata: Metadata | None = None,
+        recurrent_kernel_metadata: Metadata | None = None,
+        bias_metadata: Metadata | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build_from(locals())
 
 
 class Elman(_Stack):
-    """A fused stack of Elman layers, with the options of `ElmanSpec`."""
+    """A fused stack of Elman layers, with the options of `LSTM` and those of `ElmanSpec`."""
 
     _spec_type = ElmanSpec
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_layers: int = 1,
+        *,
+        bidirectional: bool = False,
+        reverse: bool = False,
+        dropout: float = 0.0,
+        residual: bool = False,
+        bias: bool = True,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        layer_norm: bool = False,
+        zoneout: Zoneout = 0.0,
+        input_dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        learn_initial_carry: bool = False,
+        time_major: bool = False,
+        return_carry: bool = False,
+        keep_order: bool = False,
+        deterministic: bool = False,
+        rng_collection: str = "dropout",
+        checkpoint_every: int | None = None,
+        flat: bool = False,
+        kernel_init: Initializer = KERNEL_INIT,
+        recurrent_kernel_init: Initializer = RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        kernel_metadata: Metadata | None = None,
+        recurrent_kernel_metadata: Metadata | None = None,
+        bias_metadata: Metadata | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build_from(locals())
 
 
 class LSTMCell(_Cell):
-    """An LSTM cell for `nnx.RNN` and `nnx.Bidirectional`. Its carry is `(c, h)`."""
+    """An LSTM cell for `nnx.RNN`: one step of a one-layer `LSTM`. Its carry is `(c, h)`."""
 
     _spec_type = LSTMSpec
 
+    @_refusing_stack_options
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        bias: bool = True,
+        proj_size: int | None = None,
+        peephole: bool = False,
+        forget_bias: float = 0.0,
+        cell_clip: float | None = None,
+        proj_clip: float | None = None,
+        gate_fn: Activation | None = None,
+        activation_fn: Activation | None = None,
+        flat: bool = False,
+        kernel_init: Initializer = KERNEL_INIT,
+        recurrent_kernel_init: Initializer = RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        kernel_metadata: Metadata | None = None,
+        recurrent_kernel_metadata: Metadata | None = None,
+        bias_metadata: Metadata | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build_from(locals())
+
 
 class GRUCell(_Cell):
-    """A GRU cell for `nnx.RNN` and `nnx.Bidirectional`. Its carry is `h`."""
+    """A GRU cell for `nnx.RNN`: one step of a one-layer `GRU`. Its carry is `h`."""
 
     _spec_type = GRUSpec
 
+    @_refusing_stack_options
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        bias: bool = True,
+        reset_after: bool = True,
+        gate_fn: Activation | None = None,
+        activation_fn: Activation | None = None,
+        flat: bool = False,
+        kernel_init: Initializer = KERNEL_INIT,
+        recurrent_kernel_init: Initializer = RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        kernel_metadata: Metadata | None = None,
+        recurrent_kernel_metadata: Metadata | None = None,
+        bias_metadata: Metadata | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build_from(locals())
+
 
 class ElmanCell(_Cell):
-    """An Elman cell for `nnx.RNN` and `nnx.Bidirectional`. Its carry is `h`."""
+    """An Elman cell for `nnx.RNN`: one step of a one-layer `Elman`. Its carry is `h`."""
 
     _spec_type = ElmanSpec
+
+    @_refusing_stack_options
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        bias: bool = True,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        flat: bool = False,
+        kernel_init: Initializer = KERNEL_INIT,
+        recurrent_kernel_init: Initializer = RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = BIAS_INIT,
+        kernel_metadata: Metadata | None = None,
+        recurrent_kernel_metadata: Metadata | None = None,
+        bias_metadata: Metadata | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._build_from(locals())

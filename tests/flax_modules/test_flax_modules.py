@@ -292,8 +292,8 @@ def test_wrong_arguments_are_refused():
         init(jax_rnn.linen.GRU(2), 1.0)
     with pytest.raises(TypeError, match="`param_dtype`"):
         init(jax_rnn.linen.GRU(2, param_dtype=int))
-    with pytest.raises(TypeError, match=r"`inputs` has type int32"):
-        init(jax_rnn.linen.GRU(2, dtype=jnp.float32), inputs.astype(np.int32))
+    with pytest.raises(TypeError, match=r"`inputs` has type complex64"):
+        init(jax_rnn.linen.GRU(2, dtype=jnp.float32), inputs.astype(np.complex64))
     with pytest.raises(ValueError, match=r"length 5.*length 42"):
         jax_rnn.linen.GRU(2, flat=True).apply({"params": {"flat": np.zeros(5, "f4")}}, inputs)
     with pytest.raises(ValueError, match="stores 'flat'"):

@@ -145,3 +145,73 @@ def test_a_missing_package_names_its_extra(monkeypatch, module, extra):
     monkeypatch.delitem(sys.modules, f"jax_rnn.{module}", raising=False)
     with pytest.raises(ModuleNotFoundError, match=rf"jax_rnn\[{extra}\]"):
         importlib.import_module(f"jax_rnn.{module}")
+
+
+def cubic_gradient(params):
+    return jax.tree.map(lambda leaf: (leaf - 0.3) ** 3, params)
+
+
+def test_multi_steps_and_a_custom_spec():
+    def init_fn(key, input_size, hidden_size, dtype):
+        return {"w": jax.random.normal(key, (input_size, hidden_size)), "b": jnp.ones(hidden_size)}
+
+    spec = jax_rnn.CustomSpec(2, 3, 2, init_fn=init_fn, step_fn=lambda p, h, x: (h, x @ p["w"]))
+    trees = [jax_rnn.init(jax.random.key(seed), spec) for seed in (0, 1)]
+    transform = optax.MultiSteps(optax.lamb(0.1), 2)
+    got = descend(as_tree(transform, spec), *(to_flat(spec, tree) for tree in trees))
+    rnn_cases.assert_close(got, to_flat(spec, descend(transform, *trees)))
+    assert not np.allclose(got, to_flat(spec, trees[0]))
+
+
+def three_steps(advance, params, state):
+    run = jax.jit(lambda start: jax.lax.fori_loop(0, 3, lambda _, now: advance(*now), start))
+    return run((params, state))
+
+
+def test_lookahead():
+    def train(transform, params):
+        def advance(both, state):
+            updates, state = transform.update(cubic_gradient(both.fast), state, both)
+            return optax.apply_updates(both, updates), state
+
+        both = optax.LookaheadParams.init_synced(params)
+        return three_steps(advance, both, transform.init(both))[0]
+
+    transform, tree = optax.lookahead(optax.lamb(0.1), 2, 0.5), rnn_cases.draw(SPEC).params
+    got = train(as_tree(transform, SPEC), to_flat(SPEC, tree))
+    rnn_cases.assert_close(list(got), [to_flat(SPEC, each) for each in train(transform, tree)])
+
+
+def test_the_usual_lbfgs_loop():
+    def loss(params):
+        return sum(jnp.sum((leaf - 0.3) ** 4) for leaf in jax.tree.leaves(params))
+
+    def train(transform, params):
+        def advance(params, state):
+            value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+            extra = {"value": value, "grad": grad, "value_fn": loss}
+            updates, state = transform.update(grad, state, params, **extra)
+            return optax.apply_updates(params, updates), state
+
+        return three_steps(advance, params, transform.init(params))[0]
+
+    spec = jax_rnn.ElmanSpec(2, 3, bias=False)
+    tree = rnn_cases.draw(spec).params
+    got = train(as_tree(optax.lbfgs(), spec), to_flat(spec, tree))
+    rnn_cases.assert_close(got, to_flat(spec, train(optax.lbfgs(), tree)))
+
+
+def test_schedule_free_goes_around_as_tree():
+    def train(base, params):
+        transform = optax.contrib.schedule_free(base, 0.1)
+
+        def advance(params, state):
+            updates, state = transform.update(cubic_gradient(params), state, params)
+            return optax.apply_updates(params, updates), state
+
+        params, state = three_steps(advance, params, transform.init(params))
+        return optax.contrib.schedule_free_eval_params(state, params)
+
+    base, tree = optax.lamb(0.1, b1=0.0), rnn_cases.draw(SPEC).params
+    got = train(as_tree(base, SPEC), to_flat(SPEC, tree))
+    rnn_cases.assert_close(got, to_flat(SPEC, train(base, tree)))

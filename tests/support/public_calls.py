@@ -149,7 +149,7 @@ def module_calls(kind, options, methods):
     def use(name, /, **arguments):
         return run_method(kind(**options()), name, **arguments)
 
-    # An NNX module takes its Linen twin's options, mostly through `**options`.
+    # An NNX module takes its Linen twin's options.
     twin, label = getattr(linen, kind.__name__), f"{kind.__module__.split('.')[1]}.{kind.__name__}"
     skipped = {"parent", "name", *(() if kind is twin else ("features", "carry_init"))}
     names = {**options(), **inspect.signature(twin).parameters}
@@ -179,6 +179,10 @@ def flax_calls(package):
             methods |= {"step": {"carry": case.carry, "x": X}, "initialize_carry": start}
         yield from module_calls(getattr(package, name), stack, methods)
         yield from module_calls(getattr(package, f"{name}Cell"), options(**layer), cell_methods)
+
+    drawn = {name: plain for name in layer if name.endswith("_init")}
+    any_spec = options(spec=GRU.spec, zoneout=0.5, deterministic=False, **drawn)
+    yield from module_calls(package.Stack, any_spec, {"__call__": {"inputs": GRU.inputs}})
 
     def from_params(**arguments):
         return package.GRU.from_params(**options(**arguments)())

@@ -1,0 +1,1 @@
+"""What the Linen and NNX modules share. Nothing here imports Flax."""
