@@ -10,9 +10,10 @@ PEERS := .venv-peers/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h')
 SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
+OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step unroll
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
-	bench bench-features bench-memory bench-containers notebooks soak test-h100 gpu-check clean
+	test-optimized bench bench-features bench-memory bench-containers notebooks soak test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -24,6 +25,11 @@ demo-text: .venv/.package
 
 test: .venv/.test
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(SLOW_TESTS:%=--ignore=%) $(ARGS)
+
+# One case of each test on each implementation, with XLA's optimizations on, as users have them.
+test-optimized: .venv/.test
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --optimized -p install.one_case_each \
+		$(OPTIMIZED_TESTS:%=tests/contract/test_layer_%.py) $(ARGS)
 
 test-peers: .venv-peers/.peers
 	$(PEERS)/python -m pytest -n $(WORKERS) --maxprocesses 4 --dist loadfile tests/peers $(ARGS)
@@ -44,7 +50,7 @@ test-h100: .venv-h100/.h100
 lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy jax_rnn examples benchmarks tools
+	$(BIN)/mypy jax_rnn examples benchmarks tools tests/api/mistakes.py
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: .venv/.lint

@@ -1,6 +1,5 @@
 """Checks of the array arguments that several public functions share."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from jax_rnn._spec import as_number, as_size
 from jax_rnn._types import Shape
+from jax_rnn._warnings import warn
 
 _FLOAT_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 _ADDITIVE_BELOW = -1e3  # Additive masks use -1e4, -1e9, the lowest float or -inf.
@@ -120,10 +120,9 @@ def warn_if_additive(name: str, flags: Any) -> None:
     if jnp.issubdtype(flags.dtype, jnp.floating) and _is_readable(flags):
         values = np.asarray(flags).astype(np.float64)
         if values.min(initial=0) <= _ADDITIVE_BELOW and values.max(initial=0) <= 0:
-            warnings.warn(
+            warn(
                 f"`{name}` holds {values.min():g} and nothing above 0, like an additive mask, but "
-                f"here 0 means false and all else true. Pass `{name} == 0` to keep its zeros.",
-                stacklevel=3,
+                f"here 0 means false and all else true. Pass `{name} == 0` to keep its zeros."
             )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,21 +47,21 @@ def params_size(spec: Spec) -> int:
     return spec.num_directions * (count(first) + (spec.num_layers - 1) * count(later))
 
 
-def check_flat(spec: Spec, flat: Any, name: str = "flat") -> jax.Array:
+def check_flat(spec: Spec, flat: object, name: str = "flat") -> jax.Array:
     """Returns `flat` as an array, or raises if it is not a vector of the right length."""
-    flat = as_float_array(name, flat)
-    if flat.shape != (params_size(spec),):
-        came = f"length {flat.shape[0]}" if flat.ndim == 1 else f"shape {flat.shape}"
+    array = as_float_array(name, flat)
+    if array.shape != (params_size(spec),):
+        came = f"length {array.shape[0]}" if array.ndim == 1 else f"shape {array.shape}"
         raise ValueError(
             f"`{name}` has {came}, but the spec needs a vector of length {params_size(spec)}. "
             "Use the spec that it was made for."
         )
-    return flat
+    return array
 
 
-def spec_of_flat(source: Spec | Callable[[int], Spec], flat: Any, name: str) -> Spec:
+def spec_of_flat(source: Spec | Callable[[int], Spec], flat: object, name: str) -> Spec:
     """The spec that `flat` fits: `source` itself, or `source(input_size)` for the right size."""
-    flat = as_float_array(name, flat)
+    size = as_float_array(name, flat).size
     if isinstance(source, Spec):
         spec = source
     else:
@@ -71,11 +70,11 @@ def spec_of_flat(source: Spec | Callable[[int], Spec], flat: Any, name: str) -> 
         per_feature = params_size(source(2)) - smallest
         if per_feature == 0:
             spec = source(1)
-        elif flat.size >= smallest and (flat.size - smallest) % per_feature == 0:
-            spec = source(1 + (flat.size - smallest) // per_feature)
+        elif size >= smallest and (size - smallest) % per_feature == 0:
+            spec = source(1 + (size - smallest) // per_feature)
         else:
             raise ValueError(
-                f"`{name}` has length {flat.size}, which fits no input size: the layers need "
+                f"`{name}` has length {size}, which fits no input size: the layers need "
                 f"length {smallest} for one input feature and {per_feature} more for each further "
                 "one. Check their sizes and options."
             )
@@ -119,12 +118,12 @@ def from_flat(spec: Spec, flat: jax.Array) -> StackParams:
     )
 
 
-def is_flat(params: Any) -> bool:
+def is_flat(params: object) -> bool:
     """Whether `params` is given as one array."""
     return isinstance(params, jax.Array | np.ndarray)
 
 
-def as_params(spec: Spec, params: Any) -> StackParams:
+def as_params(spec: Spec, params: object) -> StackParams:
     """Returns checked parameters as a tuple, given a tuple or one vector."""
     if is_flat(params):
         return from_flat(spec, check_flat(spec, params, "params"))
@@ -191,7 +190,9 @@ def _check_gated(spec: Spec) -> None:
         raise TypeError(f"`spec` is a {type(spec).__name__}, which has no matrix for each gate.")
 
 
-def _check_blocks(name: str, blocks: Any, wanted: Sequence[Any]) -> list[jax.Array]:
+def _check_blocks(
+    name: str, blocks: Sequence[jax.Array], wanted: Sequence[jax.ShapeDtypeStruct]
+) -> list[jax.Array]:
     if not isinstance(blocks, list | tuple) and not getattr(blocks, "ndim", 0):
         raise TypeError(f"`{name}` must be a list of arrays, but got {type(blocks).__name__}.")
     if len(blocks) != len(wanted):

@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import jax
 import numpy as np
 
 from jax_rnn._serializable import static_spec
 from jax_rnn._types import Activation
+from jax_rnn._warnings import warn
 
 
 def _concrete_scalar(name: str, value: Any) -> Any:
@@ -28,10 +28,10 @@ def _concrete_scalar(name: str, value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def as_size(name: str, value: Any, *, least: int = 1) -> Any:
+def as_size(name: str, value: object, *, least: int = 1) -> int:
     """Returns an int from `least` up, or a symbolic size from `jax.export` as it is."""
-    if jax.export.is_symbolic_dim(value):
-        return value
+    if jax.export.is_symbolic_dim(symbolic := cast(int, value)):
+        return symbolic
     value = _concrete_scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"`{name}` must be an int, but got {value!r}.")
@@ -40,7 +40,7 @@ def as_size(name: str, value: Any, *, least: int = 1) -> Any:
     return value
 
 
-def as_flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: object) -> bool:
     """Returns a Python bool."""
     value = _concrete_scalar(name, value)
     if not isinstance(value, int) or value not in (0, 1):
@@ -48,7 +48,7 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def as_number(name: str, value: Any) -> float:
+def as_number(name: str, value: object) -> float:
     """Returns a finite Python float."""
     value = _concrete_scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -58,7 +58,7 @@ def as_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _as_clip(name: str, value: Any) -> float | None:
+def _as_clip(name: str, value: object) -> float | None:
     if value is None:
         return None
     bound = as_number(name, value)
@@ -67,7 +67,7 @@ def _as_clip(name: str, value: Any) -> float | None:
     return bound
 
 
-def as_function(name: str, value: Any) -> Activation | None:
+def as_function(name: str, value: object) -> Activation | None:
     if value is not None and not (callable(value) and type(value).__hash__ is not None):
         raise TypeError(
             f"`{name}` must be None or a hashable function such as `jax.nn.sigmoid`, "
@@ -117,10 +117,9 @@ class Spec:
                 f"{self._widths()}. Add a layer, or make `input_size` equal the output's size."
             )
         if self.dropout > 0 and self.num_layers == 1:
-            warnings.warn(
+            warn(
                 f"`dropout={self.dropout}` does nothing with one layer, since it acts between "
-                "layers. Add a layer, or apply dropout to the inputs or the outputs.",
-                stacklevel=3,
+                "layers. Add a layer, or apply dropout to the inputs or the outputs."
             )
 
     def _check_options(self) -> None:
@@ -141,7 +140,7 @@ class Spec:
         widths = self._widths()
         return self.residual and widths[layer] == widths[layer + 1]
 
-    def _normalize(self, convert: Callable[[str, Any], Any], *names: str) -> None:
+    def _normalize(self, convert: Callable[[str, object], object], *names: str) -> None:
         for name in names:
             object.__setattr__(self, name, convert(name, getattr(self, name)))
 
@@ -194,6 +193,12 @@ class LSTMSpec(GatedSpec):
         proj_clip: Clips the projected `h` to this magnitude.
         gate_fn: Replaces the sigmoid.
         activation_fn: Replaces both uses of tanh.
+
+    Examples:
+        >>> import jax_rnn
+        >>> spec = jax_rnn.LSTMSpec(3, 8, num_layers=2, bidirectional=True, proj_size=4)
+        >>> spec.num_cells, spec.output_size
+        (4, 8)
     """
 
     proj_size: int | None = None
@@ -236,6 +241,13 @@ class GRUSpec(GatedSpec):
             or on `h` before it.
         gate_fn: Replaces the sigmoid.
         activation_fn: Replaces tanh.
+
+    Examples:
+        >>> import jax, jax_rnn
+        >>> spec = jax_rnn.GRUSpec(3, 8, num_layers=3, residual=True)
+        >>> params = jax_rnn.init(jax.random.key(0), spec)
+        >>> [cell.w_ih.shape for cell in params]
+        [(24, 3), (24, 8), (24, 8)]
     """
 
     reset_after: bool = True
@@ -260,6 +272,13 @@ class ElmanSpec(GatedSpec):
     Attributes:
         bias: Whether the cells have `b_ih` and `b_hh`.
         nonlinearity: `"tanh"` or `"relu"`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_rnn
+        >>> spec = jax_rnn.ElmanSpec(1, 1, bias=False, nonlinearity="relu")
+        >>> params = (jax_rnn.CellParams(w_ih=jnp.ones((1, 1)), w_hh=jnp.ones((1, 1))),)
+        >>> jax_rnn.rnn(spec, params, jnp.ones((3, 1)))[1].tolist()
+        [[1.0], [2.0], [3.0]]
     """
 
     nonlinearity: Literal["tanh", "relu"] = "tanh"

@@ -6,12 +6,21 @@ import os
 import jax
 import pytest
 
-# The tests' arrays are tiny, so compiling takes nearly all of their time.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # This compiles four times faster, but newer XLA aborts on it.
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
+pytest.register_assert_rewrite("any_cell", "rnn_cases", "rnn_fuzz")
 
-pytest.register_assert_rewrite("rnn_cases", "rnn_fuzz")
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile as users do, which is slow")
+
+
+def pytest_configure(config):
+    """The tests' arrays are tiny, so compiling takes nearly all of their time."""
+    if config.getoption("optimized"):
+        return
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # This compiles four times faster. Newer XLA aborts on it.
+        flags = os.getenv("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
 
 
 @functools.cache

@@ -1,23 +1,24 @@
 """Checks of the arguments of `jax_rnn.cells`, which take one cell of any layer."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 
 from jax_rnn._cells.gated import gated_cell
 from jax_rnn._checks import as_features, as_float_array, is_float
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import GatedSpec
-from jax_rnn._types import Shape
+from jax_rnn._types import PyTree, Shape
 
 
-def check_kind(spec: Any, kind: type) -> None:
+def check_kind(spec: object, kind: type) -> None:
     """Raises unless `spec` is of the cell type that the function computes."""
     if not isinstance(spec, kind):
         raise TypeError(f"`spec` must be of type {kind.__name__}, but got {type(spec).__name__}.")
 
 
-def as_vectors(name: str, value: Any, size: int | None, batch_shape: Shape | None = None) -> Any:
+def as_vectors(
+    name: str, value: object, size: int | None, batch_shape: Shape | None = None
+) -> jax.Array:
     """Returns a float array `[*batch_shape, size]`. None allows any."""
     array = as_float_array(name, value)
     wrong_size = array.ndim == 0 or size not in (None, array.shape[-1])
@@ -30,7 +31,7 @@ def as_vectors(name: str, value: Any, size: int | None, batch_shape: Shape | Non
     return jnp.asarray(array)
 
 
-def as_cell_params(spec: GatedSpec, params: Any) -> CellParams:
+def as_cell_params(spec: GatedSpec, params: object) -> CellParams:
     """Returns one cell's parameters. Biases and peepholes apply if they are there."""
     if not isinstance(params, CellParams):
         raise TypeError(
@@ -38,12 +39,12 @@ def as_cell_params(spec: GatedSpec, params: Any) -> CellParams:
             f"{type(params).__name__}."
         )
     rows = spec.num_gates * spec.hidden_size
-    required: dict[str, Any] = {**gated_cell(spec).shapes(spec.input_size), "w_ih": (rows, None)}
+    required: dict[str, PyTree] = {**gated_cell(spec).shapes(spec.input_size), "w_ih": (rows, None)}
     optional: dict[str, Shape] = {"b_ih": (rows,), "b_hh": (rows,)}
     if gated_cell(spec).has_cell_state:
         optional["peephole"] = (3, spec.hidden_size)
 
-    def check(field: str, value: Any) -> Any:
+    def check(field: str, value: object) -> PyTree:
         shape = (required | optional).get(field)
         if value is None and (shape is None or field in optional):
             return None
@@ -55,13 +56,14 @@ def as_cell_params(spec: GatedSpec, params: Any) -> CellParams:
 
 
 def check_step(
-    kind: type, spec: Any, params: Any, carry: Any, x: Any
-) -> tuple[CellParams, Any, Any]:
+    kind: type, spec: GatedSpec, params: object, carry: object, x: object
+) -> tuple[CellParams, PyTree, jax.Array]:
     """Returns the `params`, carry and `x` of a step function."""
     check_kind(spec, kind)
     params = as_cell_params(spec, params)
-    x = as_features("x", x)
-    x = as_vectors("x", x if is_float(x) else x.astype(params.w_ih.dtype), params.w_ih.shape[1])
+    given = as_features("x", x)
+    floats = given if is_float(given) else given.astype(params.w_ih.dtype)
+    x = as_vectors("x", floats, params.w_ih.shape[1])
     batch_shape = x.shape[:-1]
     if not gated_cell(spec).has_cell_state:
         return params, as_vectors("h", carry, spec.hidden_size, batch_shape), x

@@ -24,6 +24,13 @@ def variational_dropout(
 
     Returns:
         An array of the shape and type of `inputs`, or float32 for integers.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jax_rnn import research
+        >>> x = research.variational_dropout(jax.random.key(0), jnp.ones((2, 5, 8)), 0.5)
+        >>> bool((x[:, 0] == x[:, 4]).all())
+        True
     """
     inputs = jnp.asarray(as_features("inputs", inputs))
     if not jnp.issubdtype(inputs.dtype, jnp.floating):
@@ -52,6 +59,14 @@ def drop_connect(
 
     Returns:
         Parameters in the form that they came in, with only `w_hh` changed.
+
+    Examples:
+        >>> import jax, jax_rnn
+        >>> from jax_rnn import research
+        >>> spec, key = jax_rnn.GRUSpec(3, 8), jax.random.key(0)
+        >>> (cell,) = research.drop_connect(key, spec, jax_rnn.init(key, spec), 0.5)
+        >>> bool(cell.w_ih.all()), bool(cell.w_hh.all())
+        (True, False)
     """
     check_spec(spec)
     if not isinstance(spec, GatedSpec):

@@ -273,7 +273,7 @@ GRU_NORMS = draw_norms(GRUSpec(3, 2))
         (GRUSpec(3, 2, 2), {"layer_norm": GRU_NORMS}, ValueError, "1 entries.*2 cells"),
         (LSTMSpec(3, 2), {"layer_norm": GRU_NORMS}, ValueError, r"scale_ih` has shape \(6,\)"),
         (ElmanSpec(3, 2), {"layer_norm": GRU_NORMS}, TypeError, "LSTMSpec or a GRUSpec"),
-        (GRUSpec(3, 2), {"zoneout": 0.1, "implementation": "cpu"}, ValueError, "serve `zoneout`"),
+        (GRUSpec(3, 2), {"zoneout": 0.1, "implementation": "cudnn"}, ValueError, "no `zoneout`"),
         (GRUSpec(3, 2), {"zoneout": 0.1, "seq_lengths": [9, 0, 0]}, ValueError, "`seq_lengths`"),
     ],
 )

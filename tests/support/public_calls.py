@@ -40,13 +40,15 @@ def cell(state, x):
 def layer_calls():
     spec, params, flat = LSTM.spec, LSTM.params, ones(jax_rnn.params_size(LSTM.spec))
     step = spec, params, LSTM.carry, X
-    yield from (call(kind, 3, 5) for kind in (jax_rnn.GRUSpec, jax_rnn.ElmanSpec))
+    yield from (call(kind, 3, 5) for kind in (jax_rnn.Spec, jax_rnn.GRUSpec, jax_rnn.ElmanSpec))
+    yield call(jax_rnn.CustomSpec, 3, 5, init_fn=lambda *_: (), step_fn=lambda _, h, x: (h, h))
     yield call(jax_rnn.LSTMSpec, 3, 5, proj_size=2)
     yield call(jax_rnn.init, KEY, ELMAN.spec)
     yield call(jax_rnn.zero_carry, spec)
     yield from (call(f, spec, params, LSTM.inputs) for f in (jax_rnn.rnn, jax_rnn.explain))
     yield call(jax_rnn.step, *step)
-    yield call(jax_rnn.unroll, cell, GRU.carry[0], GRU.inputs, resets=ones(2, 4))
+    for function in (jax_rnn.unroll, jax_rnn.explain_unroll):
+        yield call(function, cell, GRU.carry[0], GRU.inputs, resets=ones(2, 4))
     yield call(jax_rnn.params_size, spec)
     yield call(jax_rnn.to_flat, spec, params)
     yield from (call(f, spec, flat) for f in (jax_rnn.from_flat, jax_rnn.to_canonical))
@@ -64,7 +66,8 @@ def layer_calls():
 
     norm = filled(research.init_layer_norm, GRU.spec)
     yield call(research.init_layer_norm, spec)
-    yield call(research.rnn, GRU.spec, GRU.params, GRU.inputs, layer_norm=norm)
+    for function in (research.rnn, research.explain):
+        yield call(function, GRU.spec, GRU.params, GRU.inputs, layer_norm=norm)
     yield call(research.step, GRU.spec, GRU.params, GRU.carry, X, layer_norm=norm)
     yield call(research.drop_connect, KEY, spec, params, 0.5)
     yield call(research.variational_dropout, KEY, LSTM.inputs, 0.5)
