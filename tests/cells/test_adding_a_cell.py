@@ -1,0 +1,48 @@
+"""Follows "Adding a cell" in docs/architecture.md, with the page's own code."""
+
+import functools
+import re
+import runpy
+from pathlib import Path
+
+import any_cell
+import jax
+import numpy as np
+import pytest
+
+import jax_rnn
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "architecture.md"
+
+
+@pytest.fixture(scope="module")
+def new_spec(tmp_path_factory):
+    section = PAGE.read_text(encoding="utf-8").partition("## Adding a cell")[2]
+    file = tmp_path_factory.mktemp("cell") / "indrnn.py"
+    file.write_text(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], encoding="utf-8")
+    return runpy.run_path(str(file))["IndRNNSpec"]
+
+
+def numpy_step(params, h, x):
+    return (np.tanh(x @ params["w"] + params["u"] * h),) * 2
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_the_new_cell_is_a_layer(new_spec, implementation):
+    """So many units for so few rows take the scan's own rule for gradients."""
+    spec, steps = new_spec(3, 40, bidirectional=True), any_cell.draw_steps()
+    start = jax.device_get(jax_rnn.zero_carry(spec, 4))
+    params = jax_rnn.init(jax.random.key(0), spec)
+    any_cell.assert_matches(
+        functools.partial(jax_rnn.rnn, spec, **steps, implementation=implementation),
+        lambda *arguments: any_cell.run(spec, numpy_step, *arguments, start, **steps),
+        *(params, *any_cell.normal_like((np.empty((4, 6, 3)), start), 0)),
+    )
+    assert jax_rnn.to_flat(spec, params).shape == (2 * (3 * 40 + 40),)
+
+
+@pytest.mark.parametrize("implementation", ["cudnn"], indirect=True)
+def test_a_hand_written_kernel_refuses_it(new_spec, implementation):
+    spec = new_spec(3, 5)
+    with pytest.raises(ValueError, match="IndRNNSpec"):
+        jax_rnn.rnn(spec, np.ones(20, np.float32), np.ones((2, 3)), implementation=implementation)
