@@ -30,8 +30,8 @@ def _concrete_scalar(name: str, value: Any) -> Any:
 
 def as_size(name: str, value: object, *, least: int = 1) -> int:
     """Returns an int from `least` up, or a symbolic size from `jax.export` as it is."""
-    if jax.export.is_symbolic_dim(symbolic := cast(int, value)):
-        return symbolic
+    if jax.export.is_symbolic_dim(cast(int, value)):
+        return cast(int, value)
     value = _concrete_scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"`{name}` must be an int, but got {value!r}.")
