@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,11 @@ def is_on(option: str) -> bool:
     return getattr(jax.config, option)
 
 
+def type_of(array: Any) -> Any:
+    """The abstract value of an array, or an abstract value as it is."""
+    return array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
+
+
 def partitions(spec: jax.sharding.PartitionSpec) -> tuple[Any, ...]:
     """What splits each axis. Newer JAX refuses to iterate over a spec that has reduced axes."""
     return tuple(getattr(spec, "partitions", spec))
@@ -79,7 +84,7 @@ def mesh_axes_of_vmap() -> frozenset[str]:
 
 def varying_axes(array: jax.Array) -> frozenset[str]:
     """The axes of `shard_map` along which the array differs."""
-    aval = jax.typeof(array)
+    aval = type_of(array)
     if hasattr(aval, "manual_axis_type"):
         return frozenset(aval.manual_axis_type.varying)
     return frozenset(getattr(aval, "vma", ()))
@@ -99,5 +104,31 @@ def rule_names(eqn: Any) -> tuple[str, ...]:
 
 def has_stock_rule(eqn: Any) -> bool:
     """Whether the equation's custom JVP is JAX's own, such as that of `jax.nn.relu`."""
-    info = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
-    return f" at {_JAX_FOLDER}/" in (getattr(info, "func_src_info", None) or "")
+    return is_from_jax(getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None))
+
+
+def is_from_jax(debug_info: Any) -> bool:
+    """Whether the function that a jaxpr or a rule was made from is JAX's own."""
+    return f" at {_JAX_FOLDER}/" in (getattr(debug_info, "func_src_info", None) or "")
+
+
+def has_batching_rule(eqn: Any) -> bool:
+    """Whether `vmap` can map the equation."""
+    from jax._src.interpreters import batching
+
+    tables = batching.fancy_primitive_batchers, batching.primitive_batchers
+    return bool(rule_names(eqn)) or any(isinstance(t, dict) and eqn.primitive in t for t in tables)
+
+
+def bind(eqn: Any, arguments: Sequence[Any]) -> list[jax.Array]:
+    """Runs an equation of a jaxpr on other arguments."""
+    if eqn.primitive.name == "pvary":  # The arguments may vary by now.
+        missing = [
+            tuple(a for a in eqn.params["axes"] if a not in varying_axes(x)) for x in arguments
+        ]
+        return [make_varying(x, axes) for x, axes in zip(arguments, missing, strict=True)]
+    found = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = ((), found) if isinstance(found, dict) else found
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*functions, *arguments, **params)
+    return results if eqn.primitive.multiple_results else [results]

@@ -29,7 +29,7 @@ def vary_like(tree: Tree, *others: Any) -> Tree:
 
 def explicit_axes(array: Any) -> tuple[Any, ...]:
     """For each axis of `array`, the explicit mesh axes that split it, or None."""
-    spec = _compat.partitions(jax.typeof(array).sharding.spec)
+    spec = _compat.partitions(_compat.type_of(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
 
 
@@ -62,7 +62,7 @@ def laid_out_as(
 
 def type_without_axis(array: jax.Array, axis: int) -> Any:
     """The type of one slice of `array`, with its sharding, though there be no slice."""
-    aval, keep = jax.typeof(array), [n for n in range(array.ndim) if n != axis]
+    aval, keep = _compat.type_of(array), [n for n in range(array.ndim) if n != axis]
     spec = PartitionSpec(*(explicit_axes(array)[n] for n in keep))
     return aval.update(
         shape=tuple(array.shape[n] for n in keep), sharding=aval.sharding.update(spec=spec)

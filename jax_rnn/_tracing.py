@@ -43,7 +43,9 @@ class Traced:
     @property
     def can_be_kept(self) -> bool:
         """Whether a later trace can equal this one, and it holds no rule that may hold a tracer."""
-        return not self._derivatives or not any(map(_has_own_rule, _all_equations(self.jaxpr)))
+        return not self._derivatives or not any(
+            map(_has_own_rule, nested_equations(self.jaxpr.eqns))
+        )
 
     @property
     def result_types(self) -> PyTree:
@@ -67,11 +69,12 @@ def trace(
     return Traced(closed, jax.tree.structure(arguments), types, derivatives), list(closed.consts)
 
 
-def _all_equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
+def nested_equations(eqns: Sequence[Any]) -> Iterator[Any]:
+    """A jaxpr's equations, and all that those hold."""
+    for eqn in eqns:
         yield eqn
         for inner in _compat.jaxprs_in_params(eqn.params):
-            yield from _all_equations(inner)
+            yield from nested_equations(inner.eqns)
 
 
 def _has_own_rule(eqn: Any) -> bool:

@@ -140,10 +140,12 @@ def explain_unroll(
     way = choice.route_for(implementation, None, next(iter(jax.tree.leaves((inputs, carry))), None))
     traced, given = _trace(layout, step, given, implementation)
     lines = []
-    jax.eval_shape(
-        lambda g: lines.append(choice.compile_loop(way, traced, layout.arrays(g))), given
-    )
-    return lines[0][1]
+
+    def describe(given: _Given) -> None:
+        lines.append(choice.compile_loop(way, traced, layout.arrays(given))[1]())
+
+    jax.eval_shape(describe, given)
+    return lines[0]
 
 
 class _Given(NamedTuple):

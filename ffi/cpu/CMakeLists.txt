@@ -1,6 +1,7 @@
 # The kernel without XLA, which tests/native also links.
 add_library(jax_rnn_cpu_core OBJECT
-  backward.cc forward.cc instruction_sets.cc plan.cc scratch.cc sequences.cc threads.cc)
+  backward.cc forward.cc instruction_sets.cc plan.cc scratch.cc sequences.cc threads.cc
+  interpreter/interpret.cc interpreter/program.cc)
 
 # Only vector/kernels.cc is built with wider instructions, once for each set.
 function(add_instruction_set name)
@@ -24,5 +25,5 @@ if(JAX_RNN_X86_64)
   add_instruction_set(avx512 -mavx512f -mfma)
 endif()
 
-jax_rnn_add_library(cpu binding.cc)
+jax_rnn_add_library(cpu binding.cc interpreter/binding.cc)
 target_link_libraries(jax_rnn_cpu PRIVATE jax_rnn_cpu_core)

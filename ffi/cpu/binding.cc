@@ -14,11 +14,11 @@
 #include <algorithm>
 #include <atomic>
 #include <initializer_list>
-#include <new>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 
+#include "handlers.h"
 #include "instruction_sets.h"
 #include "layer.h"
 #include "threads.h"
@@ -210,23 +210,12 @@ void RunBackward(Layer& l, Arguments& arguments, Results& results, const Threads
 
 std::atomic<int> chosen_threads{0}, forced_slices{0}, usable_cores{1};
 
-Threads ThreadsOf(ffi::ThreadPool& pool) {
-  Threads threads;
-  const int chosen = chosen_threads.load();
-  // In a container the pool may have a thread for each of the host's cores.
-  const int usual = std::max(1, std::min<int>(pool.num_threads(), usable_cores.load()));
-  threads.count = chosen > 0 ? chosen : usual;
-  threads.forced_slices = forced_slices.load();
-  threads.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
-  return threads;
-}
-
 template <auto Run>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
                   ffi::RemainingRets result_list, int64_t present_arguments,
                   int64_t present_results, int64_t cell, int64_t directions, bool reverse,
                   bool time_major, float forget_bias, float cell_clip) {
-  try {
+  return WithErrors([&] {
     Check(cell >= 0 && cell <= static_cast<int>(Cell::kRelu), "cell", "is not one of 0 to 3");
     Check(directions == 1 || directions == 2, "directions", "is not 1 or 2");
     Check(cell_clip > 0, "cell_clip", "is not positive");
@@ -240,14 +229,7 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
     Arguments arguments(argument_list, present_arguments);
     Results results(result_list, present_results);
     Run(layer, arguments, results, ThreadsOf(pool));
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("jax_rnn CPU kernel: ") + error.what());
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                      "jax_rnn CPU kernel: out of memory for its working space. It needs up to "
-                      "twice a layer's weights for each thread; JAX_RNN_CPU_THREADS limits those.");
-  }
+  });
 }
 
 auto Binding() {
@@ -266,6 +248,18 @@ auto Binding() {
 }
 
 }  // namespace
+
+Threads ThreadsOf(ffi::ThreadPool& pool) {
+  Threads threads;
+  const int chosen = chosen_threads.load();
+  // In a container the pool may have a thread for each of the host's cores.
+  const int usual = std::max(1, std::min<int>(pool.num_threads(), usable_cores.load()));
+  threads.count = chosen > 0 ? chosen : usual;
+  threads.forced_slices = forced_slices.load();
+  threads.schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+  return threads;
+}
+
 }  // namespace jax_rnn
 
 #pragma GCC visibility push(default)

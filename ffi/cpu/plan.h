@@ -78,15 +78,8 @@ class Plan {
 
   template <class Run>
   void ForEachCohort(const Stream& stream, Run run) const {
-    // Dealing ragged rows in turn evens out the work. Otherwise neighbours stay together.
-    const int64_t low = layer.rows / parts, longer = layer.rows % parts;
-    const int64_t stride = sequences.masked() ? parts : 1;
-    int64_t first = stream.group * layer.rows;
-    first += sequences.masked() ? stream.part : stream.part * low + std::min(stream.part, longer);
-    for (int64_t left = low + (stream.part < longer); left > 0; left -= cohort_rows) {
-      run(Cohort(layer, sequences, stream.direction, first, stride, std::min(left, cohort_rows)));
-      first += cohort_rows * stride;
-    }
+    const Part part = {stream.group, stream.part, parts, cohort_rows, stream.direction};
+    jax_rnn::ForEachCohort(layer, sequences, part, run);
   }
 
  private:

@@ -4,6 +4,7 @@
 #ifndef JAX_RNN_CPU_SEQUENCES_H_
 #define JAX_RNN_CPU_SEQUENCES_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -109,6 +110,27 @@ class Cohort {
   Row rows_[kMostRows];
   mutable int64_t windows_[kWindowTimes];
 };
+
+// One of the `parts` that a group's rows are dealt into.
+struct Part {
+  int64_t group, number, parts, cohort_rows;
+  int direction;
+};
+
+template <class Run>
+void ForEachCohort(const Timeline& timeline, const Sequences& sequences, const Part& part,
+                   Run run) {
+  // Dealing ragged rows in turn evens out the work. Otherwise neighbours stay together.
+  const int64_t low = timeline.rows / part.parts, longer = timeline.rows % part.parts;
+  const int64_t stride = sequences.masked() ? part.parts : 1;
+  int64_t first = part.group * timeline.rows;
+  first += sequences.masked() ? part.number : part.number * low + std::min(part.number, longer);
+  for (int64_t left = low + (part.number < longer); left > 0; left -= part.cohort_rows) {
+    run(Cohort(timeline, sequences, part.direction, first, stride,
+               std::min(left, part.cohort_rows)));
+    first += part.cohort_rows * stride;
+  }
+}
 
 }  // namespace jax_rnn
 

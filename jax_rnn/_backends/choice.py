@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 from jax.extend import backend
@@ -17,6 +17,8 @@ from jax_rnn._engine.loop import Arrays, Loop, RunLoop
 from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
 from jax_rnn._types import Implementation, PyTree
+
+Line: TypeAlias = Callable[[], str]  # Only `explain` pays for putting it together.
 
 
 class Route(NamedTuple):
@@ -97,28 +99,28 @@ def _refusal(kernel: LayerKernel, call: Call | None) -> str | None:
     return kernel.refusal(call)
 
 
-def compile_loop(way: Route, traced: Loop, arrays: Arrays) -> tuple[RunLoop | None, str]:
-    """The compiled loop, or None for the scan, and the line for `explain`."""
-    named, reasons = traced.implementation, way.reasons
-    if way.emitter is None:
-        return None, _scan_line(reasons)
+def compile_loop(way: Route, traced: Loop, arrays: Arrays) -> tuple[RunLoop | None, Line]:
+    """The compiled loop, or None for the scan, and what `explain` says."""
+    named, (_, emitter, reasons) = traced.implementation, way
+    if emitter is None:
+        return None, functools.partial(_scan_line, reasons)
     try:
-        compiled = way.emitter.compile(traced, arrays)
+        compiled = emitter.compile(traced, arrays)
     except Unsupported as error:
         if named:
             raise cannot_run(named, _listed((*reasons, str(error)))) from None
-        return None, _scan_line((*reasons, str(error)))
+        return None, functools.partial(_scan_line, (*reasons, str(error)))
     if compiled.slower and not named:
-        return None, _scan_line((*reasons, compiled.slower))
+        return None, functools.partial(_scan_line, (*reasons, compiled.slower))
     why = f", because {_listed(reasons)}" if reasons else ""
-    return compiled.run, f"{way.emitter.name}: {compiled.description}{why}"
+    return compiled.run, lambda: f"{emitter.name}: {compiled.describe()}{why}"
 
 
 def _scan_line(reasons: tuple[str, ...]) -> str:
     return f"xla: the scan, because {_listed(reasons)}" if reasons else "xla: the scan, as asked"
 
 
-def _runner(way: Route, call: Call, note: Callable[[str], None] = lambda _: None) -> Runner:
+def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: None) -> Runner:
     if way.kernel is not None:
         return way.kernel.runner(call)
 
@@ -175,7 +177,7 @@ def explain_stack(call: Call, arguments: Arguments) -> str:
     if way.emitter is None:
         return _scan_line(way.reasons)
     lines: list[str] = []
-    runners = {"": _runner(way, call, lines.append)}
+    runners = {"": _runner(way, call, lambda line: lines.append(line()))}
     jax.eval_shape(functools.partial(stack.run, runners, call), arguments)
     first, *others = dict.fromkeys(lines or ["xla: there are no steps to run"])
     name = first.partition(":")[0]

@@ -9,6 +9,6 @@ Each is a module that holds:
 
 from types import ModuleType
 
-from jax_rnn._backends import cpu, cudnn
+from jax_rnn._backends import cpu, cudnn, hoisted
 
-BACKENDS: tuple[ModuleType, ...] = (cpu, cudnn)
+BACKENDS: tuple[ModuleType, ...] = (cpu, cudnn, hoisted)

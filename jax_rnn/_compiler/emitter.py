@@ -1,6 +1,7 @@
 """What a backend must provide to run any cell."""
 
 import abc
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax_rnn._engine.loop import Arrays, Loop, RunLoop
@@ -14,7 +15,7 @@ class Compiled(NamedTuple):
     """A loop that is ready to run."""
 
     run: RunLoop
-    description: str  # A few words for `explain`.
+    describe: Callable[[], str]  # A few words for `explain`.
     slower: str | None = None  # Why the scan is expected to beat it, if it is.
 
 

@@ -13,18 +13,22 @@ struct Exponential {
   Vec scale, r, slope;
 };
 
+// A minimax fit to (exp(r) - 1) / r, with a relative error of 1.4e-8.
+JAX_RNN_INLINE Vec ExponentialSlope(Vec r) {
+  Vec slope = r * 0.00138825101f + 0.00836658034f;
+  slope = slope * r + 0.0416672018f;
+  slope = slope * r + 0.166665432f;
+  slope = slope * r + 0.499999981f;
+  return slope * r + 1.0f;
+}
+
 // For x from -87 to 89. At the top, scale is infinite.
 JAX_RNN_INLINE Exponential SplitExponential(Vec x) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves the biased exponent in the low bits.
   constexpr float kRounder = 12582912.0f + 127.0f;
   const Vec rounded = x * 1.44269504f + kRounder;
   const Vec r = x - (rounded - kRounder) * 0.693147181f;
-  // A minimax fit to (exp(r) - 1) / r, with a relative error of 1.4e-8.
-  Vec slope = r * 0.00138825101f + 0.00836658034f;
-  slope = slope * r + 0.0416672018f;
-  slope = slope * r + 0.166665432f;
-  slope = slope * r + 0.499999981f;
-  return {(Vec)((Bits)rounded << 23), r, slope * r + 1.0f};
+  return {(Vec)((Bits)rounded << 23), r, ExponentialSlope(r)};
 }
 
 JAX_RNN_INLINE Vec Sigmoid(Vec x) {

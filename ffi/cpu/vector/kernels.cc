@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include "cells.h"
+#include "instructions.h"
 #include "products.h"
 #include "unpacked.h"
 
@@ -19,6 +20,7 @@ extern const VectorKernels kKernels = {JAX_RNN_NAME(JAX_RNN_ISA),
                                        PackTransposed,
                                        AddRows,
                                        StepForward,
-                                       StepBackward};
+                                       StepBackward,
+                                       RoutineFor};
 
 }  // namespace jax_rnn::JAX_RNN_ISA

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "../interpreter/routine.h"
 #include "../layer.h"
 
 namespace jax_rnn {
@@ -106,6 +107,8 @@ struct BackwardStep {
   Ahead ahead;
 };
 
+using RoutineFunction = void (*)(const Routine&, const Window&);
+
 struct VectorKernels {
   const char* name;
   int64_t lanes;
@@ -125,6 +128,9 @@ struct VectorKernels {
 
   void (*forward_step)(const ForwardStep&);
   void (*backward_step)(const BackwardStep&);
+
+  // For a checked instruction of the interpreter that is no product.
+  RoutineFunction (*routine)(int op, int extra, int offset, bool repeats);
 };
 
 }  // namespace jax_rnn

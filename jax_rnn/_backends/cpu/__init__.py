@@ -1,11 +1,13 @@
 """Our C++ library in `ffi/cpu`."""
 
+from jax_rnn._backends.cpu.interpreter import Interpreter
 from jax_rnn._backends.cpu.kernel import CpuKernel
-from jax_rnn._backends.cpu.runtime import forced, instruction_set, instruction_sets
+from jax_rnn._backends.cpu.runtime import forced, instruction_set, instruction_sets, unavailable
+from jax_rnn._compiler.pipeline import Compiler
 
 __all__ = ["forced", "instruction_set", "instruction_sets"]
 
 NAME = "cpu"
 DEFAULT_ON = ("cpu",)
 KERNEL = CpuKernel()
-EMITTER = None
+EMITTER = Compiler(Interpreter, unavailable)

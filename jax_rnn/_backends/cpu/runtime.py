@@ -11,7 +11,7 @@ import jax
 from jax_rnn._backends import library
 from jax_rnn._backends.cpu import cores
 
-_TARGETS = ("jax_rnn_cpu_infer", "jax_rnn_cpu_forward", "jax_rnn_cpu_backward")
+_PASSES = ("infer", "forward", "backward")
 _MAX_THREADS = 256
 
 
@@ -20,8 +20,16 @@ def _registered() -> ctypes.CDLL:
     native = library.load("cpu")
     native.jax_rnn_cpu_instruction_sets.restype = ctypes.c_char_p
     native.jax_rnn_cpu_instruction_set.restype = ctypes.c_char_p
-    for target in _TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(native[target]), platform="cpu")
+    native.jax_rnn_cpu_operations.restype = ctypes.c_char_p
+    for name in _PASSES:
+        # The interpreter has one handler, under three names that a profile tells apart.
+        handlers = {
+            name: native[f"jax_rnn_cpu_{name}"],
+            f"program_{name}": native.jax_rnn_cpu_program,
+        }
+        for target, handler in handlers.items():
+            capsule = jax.ffi.pycapsule(handler)
+            jax.ffi.register_ffi_target(f"jax_rnn_cpu_{target}", capsule, platform="cpu")
     return native
 
 
@@ -68,6 +76,12 @@ def _configure(native: ctypes.CDLL, isa: str | None, threads: int | None, slices
             f"The instruction set {isa!r} (JAX_RNN_CPU_ISA) is not one of this machine's: "
             f"{native.jax_rnn_cpu_instruction_sets().decode()}."
         )
+
+
+@functools.cache
+def operations() -> dict[str, int]:
+    """The interpreter's operations, and their numbers."""
+    return {name: n for n, name in enumerate(load().jax_rnn_cpu_operations().decode().split())}
 
 
 def instruction_sets() -> tuple[str, ...]:

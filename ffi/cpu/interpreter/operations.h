@@ -1,0 +1,98 @@
+// The interpreter's operations. Python reads their names, and where one is a primitive's of JAX,
+// compiles that primitive to it. So a new elementwise operation is one line here.
+
+#ifndef JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_
+#define JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_
+
+// X(name, operands, result), where the result is an expression of the vectors a, b and c and of the
+// integer n, in the functions of vector/functions.h. Booleans are 0 and 1.
+// clang-format off
+#define JAX_RNN_ELEMENTWISE(X)                                  \
+  X(abs, 1, Abs(a))                                             \
+  X(add, 2, a + b)                                              \
+  X(and, 2, a * b)                                              \
+  X(asinh, 1, EachLane(asinhf, a))                              \
+  X(atan, 1, EachLane(atanf, a))                                \
+  X(atan2, 2, EachLane(atan2f, a, b))                           \
+  X(ceil, 1, -Floor(-a))                                        \
+  X(clamp, 3, Min(Max(b, a), c))                                \
+  X(copy, 1, a)                                                 \
+  X(cos, 1, Sine<1>(a))                                         \
+  X(div, 2, a / b)                                              \
+  X(eq, 2, Truth(a == b))                                       \
+  X(erf, 1, Erf(a))                                             \
+  X(erfc, 1, Erfc(a))                                           \
+  X(exp, 1, Exp(a))                                             \
+  X(exp2, 1, Exp(a * 0.693147181f))                             \
+  X(expm1, 1, Expm1(a))                                         \
+  X(fill, 0, (Vec)(Bits{} + static_cast<uint32_t>(n)))          \
+  X(floor, 1, Floor(a))                                         \
+  X(ge, 2, Truth(a >= b))                                       \
+  X(gt, 2, Truth(a > b))                                        \
+  X(integer_pow, 1, IntegerPower(a, n))                         \
+  X(is_finite, 1, Truth(Abs(a) < kInfinity))                    \
+  X(le, 2, Truth(a <= b))                                       \
+  X(log, 1, Log(a))                                             \
+  X(log1p, 1, Log1p(a))                                         \
+  X(logistic, 1, Sigmoid(a))                                    \
+  X(logistic_of_sum, 2, Sigmoid(a + b))                         \
+  X(lt, 2, Truth(a < b))                                        \
+  X(max, 2, Max(a, b))                                          \
+  X(min, 2, Min(a, b))                                          \
+  X(mul, 2, a * b)                                              \
+  X(ne, 2, Truth(a != b))                                       \
+  X(neg, 1, -a)                                                 \
+  X(nonzero, 1, Truth(a != 0.0f))                               \
+  X(not, 1, 1.0f - a)                                           \
+  X(one_minus_square, 1, (1.0f + a) * (1.0f - a))               \
+  X(or, 2, Max(a, b))                                           \
+  X(pow, 2, Power(a, b))                                        \
+  X(rem, 2, EachLane(fmodf, a, b))                              \
+  X(round, 1, RoundAway(a))                                     \
+  X(round_to_even, 1, RoundToEven(a))                           \
+  X(rsqrt, 1, 1.0f / Sqrt(a))                                   \
+  X(select_n, 3, a != 0.0f ? c : b)                             \
+  X(sign, 1, Abs(a) > 0.0f ? WithSign(Broadcast(1), a) : a)     \
+  X(sin, 1, Sine<0>(a))                                         \
+  X(sqrt, 1, Sqrt(a))                                           \
+  X(sub, 2, a - b)                                              \
+  X(tan, 1, Sine<0>(a) / Sine<1>(a))                            \
+  X(tanh, 1, Tanh(a))                                           \
+  X(tanh_of_sum, 2, Tanh(a + b))                                \
+  X(xor, 2, Truth(a != b))
+// clang-format on
+
+namespace jax_rnn {
+
+#define JAX_RNN_COUNT(name, operands, result) +1
+constexpr int kElementwiseCount = 0 JAX_RNN_ELEMENTWISE(JAX_RNN_COUNT);
+#undef JAX_RNN_COUNT
+
+// The others, which follow those. `to` is the result, and a, b and c are the operands.
+enum Op : int {
+  // to = (a * b) * c, where `extra` and `offset` stand for the two stars: 0 adds, 1 subtracts and 2
+  // multiplies. An `offset` of 3 subtracts from c.
+  kFused = kElementwiseCount,
+  kLoad,     // to = argument `array`, from column `offset` on.
+  kStore,    // Result `array`, from column `offset` on, = a.
+  kPermute,  // to[i] = a[tables[offset + i]], where a is `extra` wide.
+  // to[i] reduces the i-th `extra` columns of a. The sum takes a times b, if there is a b.
+  kReduceSum,
+  kReduceMax,
+  kReduceMin,
+  kAddUp,  // Adds each row of a, or of a times b, to the total `array`.
+  // to = a matrix of `extra` rows, at `offset` in argument `array`, or its transpose there.
+  kPack,
+  kPackTransposed,
+  kProduct,  // to = a b + c, where b is packed and a is `extra` wide. c may be absent.
+  kOuter,    // Adds a's transpose times b, where a is `extra` wide, at `offset` in a total.
+  kOpCount
+};
+
+constexpr char kOtherOpNames[] =
+    "fused load store permute reduce_sum reduce_max reduce_min add_up pack pack_transposed "
+    "product outer";
+
+}  // namespace jax_rnn
+
+#endif  // JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_

@@ -1,0 +1,193 @@
+// The interpreter's instructions, other than its products. Each covers a window of rows.
+
+#ifndef JAX_RNN_CPU_VECTOR_INSTRUCTIONS_H_
+#define JAX_RNN_CPU_VECTOR_INSTRUCTIONS_H_
+
+#include "../interpreter/program.h"
+#include "../interpreter/routine.h"
+#include "functions.h"
+#include "kernels.h"
+#include "vector.h"
+
+namespace jax_rnn {
+namespace {
+
+JAX_RNN_INLINE float* FirstRow(const Address& address, const Window& window) {
+  return address.data + window.first[address.kind] * address.stride;
+}
+
+// The elementwise operation of each number.
+template <int Number>
+struct Elementwise;
+
+constexpr int kFirstCounter = __COUNTER__ + 1;
+#define JAX_RNN_DEFINE(name, operands, result)                                            \
+  template <>                                                                             \
+  struct Elementwise<__COUNTER__ - kFirstCounter> {                                       \
+    static constexpr int kOperands = operands;                                            \
+    static JAX_RNN_INLINE Vec Apply([[maybe_unused]] Vec a, [[maybe_unused]] Vec b,       \
+                                    [[maybe_unused]] Vec c, [[maybe_unused]] int64_t n) { \
+      return result;                                                                      \
+    }                                                                                     \
+  };
+JAX_RNN_ELEMENTWISE(JAX_RNN_DEFINE)
+#undef JAX_RNN_DEFINE
+
+template <int First, int Second>
+struct Fused {
+  static constexpr int kOperands = 3;
+  static JAX_RNN_INLINE Vec Apply(Vec a, Vec b, Vec c, int64_t) {
+    const Vec x = First == 0 ? a + b : First == 1 ? a - b : a * b;
+    return Second == 0 ? x + c : Second == 1 ? x - c : Second == 2 ? x * c : c - x;
+  }
+};
+
+template <class Operation, bool Repeats>
+void Map(const Routine& in, const Window& window) {
+  constexpr int kCount = Operation::kOperands;
+  // Stores could otherwise change the routine, for all the compiler knows.
+  const int64_t width = in.width, extra = in.extra, to_stride = in.to.stride;
+  const int64_t whole = in.may_overrun ? width : width / kLanes * kLanes;
+  float* to = FirstRow(in.to, window);
+  const float* from[3] = {};
+  int64_t stride[3] = {};
+  bool repeated[3] = {};
+  JAX_RNN_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    from[i] = FirstRow(in.from[i], window);
+    stride[i] = in.from[i].stride;
+    repeated[i] = Repeats && in.from[i].repeated;
+  }
+  auto compute = [&](int64_t column) __attribute__((always_inline)) {
+    Vec value[3] = {};
+    JAX_RNN_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      value[i] = repeated[i] ? Broadcast(*from[i]) : Load(from[i] + column);
+    return Operation::Apply(value[0], value[1], value[2], extra);
+  };
+  for (int64_t rows = window.rows; rows > 0; --rows, to += to_stride) {
+    int64_t column = 0;
+    for (; column < whole; column += kLanes) Store(to + column, compute(column));
+    if (column < width) StorePart(to + column, compute(column), width - column);
+    JAX_RNN_UNROLL
+    for (int i = 0; i < kCount; ++i) from[i] += stride[i];
+  }
+}
+
+template <bool Stores>
+void Transfer(const Routine& in, const Window& window) {
+  const Address& address = Stores ? in.from[0] : in.to;
+  const int64_t width = in.width, stride = address.stride, ahead = in.ahead;
+  const int64_t* const positions = in.positions + window.first[kBlock];
+  float* own = FirstRow(address, window);
+  for (int64_t r = 0; r < window.rows; ++r, own += stride) {
+    float* const outside = in.array + positions[r] * in.array_stride;
+    const float* const from = Stores ? own : outside;
+    float* const to = Stores ? outside : own;
+    ForEachVector(width, [&](int64_t column, int64_t lanes) __attribute__((always_inline)) {
+      if (column % kLineFloats == 0) Prefetch(outside, ahead + column);
+      Store(to + column, Load(from + column, lanes), lanes);
+    });
+  }
+}
+
+void Permute(const Routine& in, const Window& window) {
+  float* to = FirstRow(in.to, window);
+  const float* from = FirstRow(in.from[0], window);
+  for (int64_t r = 0; r < window.rows; ++r, to += in.to.stride, from += in.from[0].stride) {
+    for (int64_t column = 0; column < in.width; ++column) to[column] = from[in.table[column]];
+  }
+}
+
+template <int... Lane>
+JAX_RNN_INLINE Vec LaneNumbers(std::integer_sequence<int, Lane...>) {
+  return Vec{Lane...};
+}
+
+template <int Distance>
+constexpr int LaneAcross(int lane) {
+  return lane ^ Distance;
+}
+
+template <int Kind>
+JAX_RNN_INLINE Vec Combine(Vec a, Vec b) {
+  return Kind == kReduceSum ? a + b : Kind == kReduceMax ? Max(a, b) : Min(a, b);
+}
+
+template <int Kind, int Distance = kLanes / 2>
+JAX_RNN_INLINE float CombineLanes(Vec x) {
+  x = Combine<Kind>(x,
+                    Shuffle<LaneAcross<Distance>>(x, x, std::make_integer_sequence<int, kLanes>()));
+  if constexpr (Distance > 1) return CombineLanes<Kind, Distance / 2>(x);
+  return x[0];
+}
+
+template <int Kind>
+void Reduce(const Routine& in, const Window& window) {
+  const int64_t count = in.extra;
+  const Vec neutral = Broadcast(Kind == kReduceSum   ? 0
+                                : Kind == kReduceMax ? -kInfinity
+                                                     : kInfinity);
+  const Mask in_tail =
+      LaneNumbers(std::make_integer_sequence<int, kLanes>()) < float(count % kLanes);
+  for (int64_t r = 0; r < window.rows; ++r) {
+    float* const to = FirstRow(in.to, window) + r * in.to.stride;
+    const float* const a = FirstRow(in.from[0], window) + r * in.from[0].stride;
+    const float* const b = FirstRow(in.from[1], window) + r * in.from[1].stride;
+    auto term = [&](int64_t at) { return b ? Load(a + at) * Load(b + at) : Load(a + at); };
+    for (int64_t part = 0; part < in.width; ++part) {
+      Vec total[4] = {neutral, neutral, neutral, neutral};
+      int64_t at = part * count;
+      const int64_t end = at + count;
+      for (; at + 4 * kLanes <= end; at += 4 * kLanes) {
+        JAX_RNN_UNROLL
+        for (int i = 0; i < 4; ++i) total[i] = Combine<Kind>(total[i], term(at + i * kLanes));
+      }
+      for (; at + kLanes <= end; at += kLanes) total[0] = Combine<Kind>(total[0], term(at));
+      if (at < end) total[1] = Combine<Kind>(total[1], in_tail ? term(at) : neutral);
+      to[part] = CombineLanes<Kind>(
+          Combine<Kind>(Combine<Kind>(total[0], total[1]), Combine<Kind>(total[2], total[3])));
+    }
+  }
+}
+
+void AddUp(const Routine& in, const Window& window) {
+  const float *const a = FirstRow(in.from[0], window), *const b = FirstRow(in.from[1], window);
+  const int64_t rows = window.rows, a_stride = in.from[0].stride, b_stride = in.from[1].stride;
+  float* const total = in.array;
+  ForEachVector(in.width, [&](int64_t column, int64_t lanes) __attribute__((always_inline)) {
+    Vec sum = {};
+    for (int64_t r = 0; r < rows; ++r) {
+      const Vec term = Load(a + r * a_stride + column);
+      sum += b ? term * Load(b + r * b_stride + column) : term;
+    }
+    Store(total + column, sum + Load(total + column, lanes), lanes);
+  });
+}
+
+template <bool Repeats, int... Number, int... Pair>
+RoutineFunction MapFor(int index, std::integer_sequence<int, Number...>,
+                       std::integer_sequence<int, Pair...>) {
+  static constexpr RoutineFunction table[] = {Map<Elementwise<Number>, Repeats>...,
+                                              Map<Fused<Pair / 4, Pair % 4>, Repeats>...};
+  return table[index];
+}
+
+RoutineFunction RoutineFor(int op, int extra, int offset, bool repeats) {
+  if (op <= kFused) {
+    const int index = op == kFused ? op + 4 * extra + offset : op;
+    const auto numbers = std::make_integer_sequence<int, kElementwiseCount>();
+    const auto pairs = std::make_integer_sequence<int, 12>();
+    return repeats ? MapFor<true>(index, numbers, pairs) : MapFor<false>(index, numbers, pairs);
+  }
+  static constexpr RoutineFunction others[] = {
+      // In the order of Op.
+      Transfer<false>,    Transfer<true>,     Permute, Reduce<kReduceSum>,
+      Reduce<kReduceMax>, Reduce<kReduceMin>, AddUp};
+  return others[op - kLoad];
+}
+
+}  // namespace
+}  // namespace jax_rnn
+
+#endif  // JAX_RNN_CPU_VECTOR_INSTRUCTIONS_H_

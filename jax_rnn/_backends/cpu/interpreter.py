@@ -1,0 +1,105 @@
+"""Runs a pass on the vector interpreter in `ffi/cpu/interpreter`."""
+
+import jax
+import numpy as np
+
+from jax_rnn._backends.cpu import program, runtime
+from jax_rnn._compiler import rules
+from jax_rnn._compiler.emitter import Unsupported
+from jax_rnn._compiler.graph import MOST_NODES, Node
+from jax_rnn._compiler.kernel import CompiledKernel, Ran, Settings
+from jax_rnn._compiler.passes import Pass, Place
+from jax_rnn._compiler.shared import Shared, evaluator
+from jax_rnn._compiler.split import Abilities
+from jax_rnn._transforms import groups
+from jax_rnn._types import PyTree
+
+_RENAMED = ("add_any", "convert_element_type", "square")  # `tasks` gives these other operations.
+_SMALL_STEP = 512  # The most floats in the carry's widest array, over all rows.
+
+
+def _instructions(node: Node) -> int:
+    if node.op in ("product", "outer"):
+        return node.detail.blocks if node.op == "product" else node.detail[0]
+    return len(node.inputs) if node.op == "join" else node.op not in ("literal", "shared")
+
+
+class Interpreter(CompiledKernel):
+    """It holds booleans as 0 and 1."""
+
+    name = "cpu"
+    platform = "cpu"
+    skips_steps = True
+
+    @classmethod
+    def abilities(cls) -> Abilities:
+        maps = rules.ELEMENTWISE & {*runtime.operations(), *_RENAMED}
+        return Abilities(maps, lambda dtype: dtype in (np.float32, bool))
+
+    def prepare(self, one: Pass, other: Pass | None = None) -> None:
+        for own in filter(None, (one, other)):
+            if sum(map(_instructions, own.nodes())) > MOST_NODES:
+                raise Unsupported(f"the step has more than {MOST_NODES} operations")
+
+    def describe(self) -> str:
+        count = sum(map(_instructions, self.inference.nodes()))
+        isa = runtime.instruction_set()
+        return f"the cell compiled to {count} operations, in float32 with {isa} instructions"
+
+    def residual_types(self, call: Settings, steps: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        width = sum(node.width for node in self.training.forward.saves)
+        # Not floats: skipped steps are never written, and must not trip `jax_debug_nans`.
+        return (jax.ShapeDtypeStruct((steps, width), np.uint32),) if width else ()
+
+    def run(self, call: Settings, one: Pass, arrays: dict[str, PyTree], mask: PyTree) -> Ran:
+        count, rows, steps, _ = arrays["inputs"][0].shape
+        is_small = rows * max(node.width for node in one.carry) <= _SMALL_STEP
+        attributes, sources, targets = program.assemble(one, is_small)
+        is_backward, leading = (
+            "d_carry" in arrays,
+            (steps, rows) if call.time_major else (rows, steps),
+        )
+
+        def in_memory_order(array: jax.Array) -> jax.Array:
+            return array.swapaxes(1, 2) if call.time_major and array.ndim == 4 else array
+
+        def shared_values(weights: list[jax.Array]) -> list[jax.Array]:
+            evaluate = evaluator(weights.__getitem__)
+            values = (evaluate(source) for source in sources if isinstance(source, Shared))
+            return [value.astype(np.float32).ravel() for value in values]
+
+        shared = iter(groups.for_each(shared_values, arrays["weights"]))
+
+        def argument(source: Place | Shared) -> jax.Array:
+            if isinstance(source, Shared):
+                return next(shared)
+            array = arrays[source.kind][source.number]
+            return array if source.kind == "saved" else in_memory_order(array).astype(np.float32)
+
+        def result(target: Place | Node) -> jax.ShapeDtypeStruct:
+            if isinstance(target, Node):
+                return jax.ShapeDtypeStruct((count, target.width), np.float32)
+            if target.kind == "saved":
+                (saved,) = self.residual_types(call, steps)
+                return jax.ShapeDtypeStruct((count, rows, *saved.shape), saved.dtype)
+            shape = (rows, one.carry[target.number].width) if target.kind == "carry" else None
+            shape = shape or (*leading, one.outputs[target.number].width)
+            return jax.ShapeDtypeStruct((count, *shape), np.float32)
+
+        name = "backward" if is_backward else "infer" if one is self.inference else "forward"
+        values = jax.ffi.ffi_call(f"jax_rnn_cpu_program_{name}", list(map(result, targets)))(
+            *([] if mask is None else [mask]),
+            *map(argument, sources),
+            **attributes,
+            sizes=np.int64([count, rows, steps]),
+            reverse=call.backward,
+            time_major=call.time_major,
+            descending=is_backward,
+        )
+        found = dict(zip(targets, values, strict=True))
+        return Ran(
+            [found[Place("carry", number)] for number in range(len(one.carry))],
+            [in_memory_order(found[Place("outputs", n)]) for n in range(len(one.outputs))],
+            (found[Place("saved", 0)],) if one.saves else (),
+            {node: found[node] for node in one.totals},
+        )

@@ -1,0 +1,9 @@
+"""A scan with only the carry's work inside, and a backward scan of its own. It is plain JAX."""
+
+from jax_rnn._backends.hoisted.kernel import HoistedScan
+from jax_rnn._compiler.pipeline import Compiler
+
+NAME = "hoisted"
+DEFAULT_ON = ("cuda", "rocm")
+KERNEL = None
+EMITTER = Compiler(HoistedScan)

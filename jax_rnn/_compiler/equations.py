@@ -1,0 +1,164 @@
+"""A jaxpr as one flat list of equations, which can be sorted and run in parts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from jax_rnn import _compat
+from jax_rnn._sharding import vary_like
+from jax_rnn._transforms import autodiff
+
+_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
+
+
+@dataclasses.dataclass(eq=False)
+class Var:
+    """A value, with its abstract value, and its content if the jaxpr holds that."""
+
+    aval: Any
+    value: Any = None
+
+    @property
+    def is_literal(self) -> bool:
+        """Whether it is a number that is known now."""
+        return isinstance(self.value, np.ndarray) and self.value.ndim == 0
+
+
+@dataclasses.dataclass(eq=False)
+class Equation:
+    """One of JAX's equations, on our variables."""
+
+    eqn: Any
+    inputs: list[Var]
+    outputs: list[Var]
+    source: Any  # Where the user's code made it.
+
+    @property
+    def name(self) -> str:
+        """The primitive's name."""
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The primitive's parameters."""
+        return self.eqn.params
+
+    @property
+    def has_rule(self) -> bool:
+        """Whether it is a call with a custom derivative."""
+        return bool(_compat.rule_names(self.eqn))
+
+    def describe(self) -> str:
+        """The operation and its line, for a message."""
+        line = source_info_util.summarize(self.source)
+        return f"`{self.name}`" + (f" at {line}" if line else "")
+
+    def run(self, *arguments: jax.Array) -> list[jax.Array]:
+        """Binds it again, as if from the user's line."""
+        with source_info_util.user_context(self.source.traceback):
+            return _compat.bind(self.eqn, arguments if self.has_rule else _alike(arguments))
+
+    def run_anywhere(self, *arguments: jax.Array) -> list[jax.Array]:
+        """Binds it with no regard for the mesh that it was traced on."""
+        params = {name: None for name in ("sharding", "out_sharding") if name in self.params}
+        results = self.eqn.primitive.bind(*_alike(arguments), **{**self.params, **params})
+        return results if self.eqn.primitive.multiple_results else [results]
+
+
+def _alike(arguments: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    return vary_like(arguments, arguments)
+
+
+def flatten(
+    closed: Any, arguments: Sequence[Var], *, keep_rules: bool, source: Any = None
+) -> tuple[list[Equation], list[Var]]:
+    """Returns the equations that the results need, with calls and our own kernels opened up.
+
+    Args:
+        closed: A closed jaxpr, or one without constants.
+        arguments: Its arguments.
+        keep_rules: Whether a call with a custom derivative stays one equation.
+        source: Stands for the source of equations that JAX's own code made.
+    """
+    equations: list[Equation] = []
+
+    def call(closed: Any, arguments: Sequence[Var], outer: Any) -> list[Var]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            known[var] = Var(var.aval, value)
+
+        def read(atom: Any) -> Var:
+            if isinstance(atom, core.Literal):
+                return Var(atom.aval, np.asarray(atom.val, atom.aval.dtype))
+            return known[atom]
+
+        is_users = outer is None or not _compat.is_from_jax(jaxpr.debug_info)
+        for eqn in jaxpr.eqns:
+            inputs, place = list(map(read, eqn.invars)), eqn.source_info if is_users else outer
+            if (inner := _inner_jaxpr(eqn, keep_rules)) is not None:
+                outputs = call(inner, inputs[1:] if eqn.primitive.name == "cond" else inputs, place)
+            else:
+                outputs = [Var(var.aval) for var in eqn.outvars]
+                equations.append(Equation(eqn, inputs, outputs, place))
+            known.update(zip(eqn.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    results = call(closed, arguments, source)
+    return needed_for(equations, results), results
+
+
+def _inner_jaxpr(eqn: Any, keep_rules: bool) -> Any:
+    name, params = eqn.primitive.name, eqn.params
+    if name in _CALLS or (_compat.rule_names(eqn) and not keep_rules):
+        return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+    if name == "cond" and params.get("branches_platforms"):  # All compute the same.
+        return params["branches"][-1]
+    if (definition := autodiff.definition_of(eqn)) is not None:
+        return jax.make_jaxpr(definition)(*(var.aval for var in eqn.invars))
+    return None
+
+
+def needed_for(
+    equations: Sequence[Equation], results: Iterable[Var], given: Iterable[Var] = ()
+) -> list[Equation]:
+    """The equations that lead to `results` from what is `given`, in order."""
+    wanted, known, kept = set(results), set(given), []
+    for equation in reversed(equations):
+        if any(var in wanted and var not in known for var in equation.outputs):
+            kept.append(equation)
+            wanted.update(equation.inputs)
+    return kept[::-1]
+
+
+def free_vars(equations: Sequence[Equation], results: Iterable[Var] = ()) -> list[Var]:
+    """What the equations and the results use, and the equations do not make. Literals are not."""
+    made = {var for equation in equations for var in equation.outputs}
+    used = [*(var for equation in equations for var in equation.inputs), *results]
+    return [var for var in dict.fromkeys(used) if var not in made and not var.is_literal]
+
+
+def run(equations: Sequence[Equation], known: Mapping[Var, Any]) -> Callable[[Var], Any]:
+    """Runs the equations, and returns a way to read any variable."""
+    values = dict(known)
+
+    def read(var: Var) -> Any:
+        return values[var] if var.value is None or var in values else var.value
+
+    for equation in equations:
+        results = equation.run(*map(read, equation.inputs))
+        values.update(zip(equation.outputs, results, strict=True))
+    return read
+
+
+@functools.cache
+def stock_equation(operation: Callable[[jax.Array, jax.Array], jax.Array]) -> Equation:
+    """The equation of an elementwise function of `lax`, for use on any shape and type."""
+    scalar = jax.ShapeDtypeStruct((), np.float32)
+    (eqn,) = jax.make_jaxpr(operation)(scalar, scalar).eqns
+    return Equation(eqn, [], [], eqn.source_info)

@@ -1,0 +1,178 @@
+"""A compiled loop as a `Kernel`, which gives it every transformation."""
+
+import abc
+import copy
+import itertools
+import math
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_rnn._compiler import passes
+from jax_rnn._compiler.emitter import Unsupported
+from jax_rnn._compiler.graph import Node
+from jax_rnn._compiler.passes import Core, Pass, Training
+from jax_rnn._compiler.shared import evaluator
+from jax_rnn._compiler.split import Abilities
+from jax_rnn._engine.time import Rules, Steps, guarded_step, move_axis
+from jax_rnn._sharding import vary_like
+from jax_rnn._transforms import groups
+from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
+from jax_rnn._types import Implementation, PyTree
+
+
+class Settings(NamedTuple):
+    """What is static about a compiled loop, beside its step."""
+
+    implementation: Implementation
+    precision: str | None
+    backward: bool
+    time_major: bool
+    is_padded: bool  # Whether the inputs are fit to show at skipped steps. Otherwise zeros are.
+
+
+class Ran(NamedTuple):
+    """The results of a pass, with a leading axis of groups."""
+
+    carry: list[jax.Array]
+    outputs: list[jax.Array]
+    saved: tuple[jax.Array, ...]
+    totals: dict[Node, jax.Array]  # Flat.
+
+
+class CompiledKernel(Kernel[Settings]):
+    """An emitter's subclass runs a `Pass`. Every field of its operands is a list."""
+
+    skips_steps: bool  # Otherwise the step that it is given has the mask's work in it.
+
+    def __init__(self, core: Core) -> None:
+        self.core, self.inference = core, passes.inference(core, self.abilities())
+        self.prepare(self.inference)
+        self._training: Training | None = None
+        self._moving: Gradients | None = None
+        self._specialized: dict[Gradients, Self | str] = {}
+
+    @classmethod
+    @abc.abstractmethod
+    def abilities(cls) -> Abilities:
+        """What it can do to a row."""
+
+    @abc.abstractmethod
+    def prepare(self, one: Pass, other: Pass | None = None) -> None:
+        """Readies a pass, or a forward and a backward one, to run. Raises `Unsupported`."""
+
+    @abc.abstractmethod
+    def run(self, call: Settings, one: Pass, arrays: dict[str, PyTree], mask: PyTree) -> Ran:
+        """Runs a pass on arrays by their `Place.kind`. It is the backward one if it has `d_carry`."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """A few words for `explain`."""
+
+    def bytes_held(self) -> int:
+        """What it keeps for each row and step of inference, beside the operands."""
+        return 0
+
+    def slower(self, rows: int, steps: int) -> str | None:
+        """Why the scan is expected to be faster, if it is."""
+        return None
+
+    def define(self, call: Settings, operands: Operands) -> Results:
+        weights, inputs, carry, mask, _, fixed = operands
+        shape = self.core.row_shape
+
+        def run_batch(inputs: PyTree, carry: PyTree, mask: PyTree, fixed: PyTree) -> Results:
+            def advance(state: PyTree, step: PyTree) -> PyTree:
+                def cell(state: PyTree, shown: PyTree, _: PyTree) -> PyTree:
+                    x = step[0] if call.is_padded else shown
+                    return self.core.step(Gradients(weights, x, state, fixed))
+
+                return guarded_step(cell, state, Steps(*step), Rules())
+
+            steps = move_axis((inputs, mask), len(shape), 0)
+            carry, outputs = lax.scan(advance, carry, steps, reverse=call.backward)
+            return Results(carry, move_axis(outputs, 0, len(shape)))
+
+        # The step was traced for one batch, and `vmap` may have joined several.
+        rows = len(carry[0])
+        lead = (rows // math.prod(shape),) if rows > math.prod(shape) else ()
+        arrays = (inputs, carry, mask, fixed)
+        arrays = jax.tree.map(lambda a: a.reshape(*lead, *shape, *a.shape[1:]), arrays)
+        results = (jax.vmap(run_batch) if lead else run_batch)(*arrays)
+        return jax.tree.map(lambda a: a.reshape(rows, *a.shape[len(lead + shape) :]), results)
+
+    def output_types(self, call: Settings, operands: Operands) -> PyTree:
+        return [jax.ShapeDtypeStruct((r.width,), r.node.dtype) for r in self.inference.outputs]
+
+    def for_gradients(self, call: Settings, moving: Gradients) -> Self | None:
+        found = self.differentiated(moving)
+        return None if isinstance(found, str) else found
+
+    def differentiated(self, moving: Gradients) -> Self | str:
+        """The kernel for the gradients of these operands, or why there is none."""
+        if moving not in self._specialized:
+            own = copy.copy(self)
+            try:
+                own._training = passes.training(self.core, moving, self.abilities())
+                own._moving = moving
+                own.prepare(own._training.forward, own._training.backward)
+                self._specialized[moving] = own
+            except Unsupported as error:
+                self._specialized[moving] = str(error)
+        return self._specialized[moving]
+
+    @property
+    def training(self) -> Training:
+        """The two passes, once `for_gradients` has made them."""
+        assert self._training is not None
+        return self._training
+
+    def _arrays(self, operands: Operands) -> dict[str, PyTree]:
+        return {kind: getattr(operands, kind) for kind in Gradients._fields}
+
+    def infer(self, call: Settings, operands: Operands) -> Results:
+        return Results(*self.run(call, self.inference, self._arrays(operands), operands.mask)[:2])
+
+    def forward(self, call: Settings, operands: Operands) -> tuple[Results, tuple[jax.Array, ...]]:
+        ran = self.run(call, self.training.forward, self._arrays(operands), operands.mask)
+        return Results(ran.carry, ran.outputs), ran.saved
+
+    def backward(
+        self,
+        call: Settings,
+        operands: Operands,
+        outputs: PyTree,
+        residuals: tuple[jax.Array, ...],
+        cotangents: Results,
+        wanted: Gradients,
+    ) -> Gradients:
+        assert self._moving is not None
+        moving, d_outputs = self._moving, cotangents.outputs
+        if d_outputs is None:
+            d_outputs = [jnp.zeros_like(array) for array in outputs]
+        arrays = self._arrays(operands) | {
+            "saved": residuals,
+            "d_carry": cotangents.carry,
+            "d_outputs": d_outputs,
+            "d_fixed": [
+                jnp.zeros_like(a) for a in itertools.compress(operands.fixed, moving.fixed)
+            ],
+        }
+        ran = self.run(call, self.training.backward, arrays, operands.mask)
+
+        def finish(weights: list[jax.Array], totals: list[jax.Array]) -> list[jax.Array]:
+            leaves = dict(enumerate(weights)) | dict(zip(ran.totals, totals, strict=True))
+            return list(map(evaluator(leaves.__getitem__), self.training.weight_gradients))
+
+        weights = groups.repeat(operands.weights, groups.count(operands.carry))
+        d_weights = vary_like(groups.for_each(finish, weights, list(ran.totals.values())), weights)
+        count = len(operands.carry)
+        found = Gradients(d_weights, ran.outputs, ran.carry[:count], ran.carry[count:])
+        return Gradients(*(_spread(*pair) for pair in zip(found, moving, strict=True)))
+
+
+def _spread(gradients: list[jax.Array], moving: tuple[bool, ...]) -> list[jax.Array | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if moves else None for moves in moving]

@@ -1,0 +1,161 @@
+"""The rule for `dot_general`: a product with weights, a weight's gradient, or one within a row."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rnn._compiler.emitter import Unsupported
+from jax_rnn._compiler.equations import Equation, stock_equation
+from jax_rnn._compiler.graph import Ref
+from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value
+from jax_rnn._compiler.shared import Matrix, Shared
+from jax_rnn._types import Shape
+
+
+class _Side(NamedTuple):
+    """An operand's axes, by what the product does with them."""
+
+    batch: Axes
+    free: Axes
+    summed: Axes
+    shape: Shape  # Of its view, if it has rows.
+
+    def sizes(self, axes: Axes) -> Shape:
+        return tuple(self.shape[axis] for axis in axes)
+
+
+def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
+    """At least one operand has rows."""
+    summed, batch = (tuple(map(tuple, pair)) for pair in equation.params["dimension_numbers"])
+    own = 0 if isinstance(values[0], Rows) else 1
+    rows, other = values[own], values[1 - own]
+    assert isinstance(rows, Rows)
+    paired = dict(zip(batch[own] + summed[own], batch[1 - own] + summed[1 - own], strict=True))
+    is_per_row = set(rows.axes) <= set(batch[own]) and (rows.axes or isinstance(other, Rows))
+    is_total = rows.axes and set(rows.axes) <= set(summed[own])
+    if is_per_row or is_total:
+        other = builder.as_rows(other, tuple(paired[axis] for axis in rows.axes))
+    elif isinstance(other, Rows) or other.is_total or set(rows.axes) & set(paired):
+        raise MixesRows
+    elif other.is_timed:
+        raise Unsupported("multiplies by a matrix that changes from step to step")
+
+    operands, sides = (rows, other) if own == 0 else (other, rows), []
+    for index, value in enumerate(operands):
+        builder.check((1,), value.dtype)
+        shape = value.columns.shape if isinstance(value, Rows) else value.shape
+        free = tuple(a for a in range(len(shape)) if a not in batch[index] + summed[index])
+        sides.append(_Side(batch[index], free, summed[index], shape))
+    if isinstance(other, Shared):
+        return _times_weights(builder, equation, rows, other, sides[own], sides[1 - own], own == 0)
+    pair = [value for value in operands if isinstance(value, Rows)]
+    return (_outer if is_total else _within_a_row)(builder, equation, pair, sides)
+
+
+def _times_weights(
+    builder: Builder,
+    equation: Equation,
+    rows: Rows,
+    weights: Shared,
+    side: _Side,
+    theirs: _Side,
+    is_left: bool,
+) -> Rows:
+    graph, dtype = builder.graph, equation.outputs[0].aval.dtype
+    shape = side.sizes(side.batch + side.free) + theirs.sizes(theirs.free)
+    builder.check(shape, dtype)
+    matrix = _matrix(
+        weights, theirs, math.prod(side.sizes(side.free)), equation.params["precision"]
+    )
+    vector = rows.columns.transpose(side.batch + side.free + side.summed)
+
+    # With `[x, h] @ w`, the part for x can be done before the loop.
+    runs = graph.runs(vector, 8) if matrix.blocks == 1 else None
+    parts: list[Ref] = [graph.join(list(own)) for _, own in itertools.groupby(runs or [], _varies)]
+    results, start = [], 0
+    for part in parts or [graph.gather(vector)]:
+        own = matrix
+        if len(parts) > 1:
+            own = matrix.part(range(start, start + part.width), range(matrix.columns))
+        results.append(graph.columns(graph.product(part, own, dtype).whole))
+        start += part.width
+    columns = results[0]
+    for result in results[1:]:
+        columns = builder.map(stock_equation(jax.lax.add), [columns, result], dtype)
+
+    batch, free = len(side.batch), len(side.free)
+    order = list(range(len(shape)))
+    if not is_left:
+        order = order[:batch] + order[batch + free :] + order[batch : batch + free]
+    axes = tuple(order.index(batch + side.free.index(axis)) for axis in rows.axes)
+    return Rows(columns.reshape(shape).transpose(order), axes, dtype)
+
+
+def _varies(ref: Ref) -> bool:
+    return ref.node.varies
+
+
+def _matrix(weights: Shared, side: _Side, repeats: int, precision: object) -> Matrix:
+    """Each block serves `repeats` vectors of a row."""
+    blocks, depth, columns = (
+        math.prod(side.sizes(a)) for a in (side.batch, side.summed, side.free)
+    )
+    if weights.transposed is not None and not side.batch:
+        free, summed = (tuple(1 - axis for axis in axes) for axes in (side.free, side.summed))
+        weights, side = weights.transposed, _Side((), free, summed, side.shape[::-1])
+    order, in_place = side.batch + side.summed + side.free, tuple(range(len(side.shape)))
+    is_transposed = order != in_place and side.batch + side.free + side.summed == in_place
+    if order != in_place and not is_transposed:
+        weights = weights.derive(lambda array: jnp.transpose(array, order), side.sizes(order))
+    if repeats > 1:
+        shape = (blocks, repeats, depth * columns)
+        weights = weights.derive(lambda a: jnp.broadcast_to(a.reshape(blocks, 1, -1), shape), shape)
+    return Matrix(weights, blocks * repeats, depth, columns, is_transposed, precision)
+
+
+def _outer(builder: Builder, equation: Equation, pair: list[Rows], sides: list[_Side]) -> Shared:
+    """A sum over the rows: the gradient of a matrix."""
+    aval, (left, right) = equation.outputs[0].aval, sides
+    blocks, repeats = math.prod(left.sizes(left.batch)), math.prod(left.sizes(left.summed))
+    refs = [
+        builder.graph.gather(rows.columns.transpose(side.batch + side.summed + side.free))
+        for rows, side in zip(pair, sides, strict=True)
+    ]
+    width, detail = (
+        repeats * math.prod(aval.shape),
+        (blocks * repeats, equation.params["precision"]),
+    )
+
+    def total(refs: list[Ref], shape: Shape) -> Shared:
+        parts = builder.total(
+            builder.graph.add("outer", refs, width, aval.dtype, detail), (blocks, repeats, -1)
+        )
+        return parts.derive(lambda a: (a.sum(1) if repeats > 1 else a).reshape(shape), shape)
+
+    result = total(refs, aval.shape)
+    if not left.batch and len(left.free) == len(right.free) == 1:  # JAX often transposes it next.
+        result.transposed = total(refs[::-1], aval.shape[::-1])
+        result.transposed.transposed = result
+    return result
+
+
+def _within_a_row(
+    builder: Builder, equation: Equation, pair: list[Rows], sides: list[_Side]
+) -> Rows:
+    """A product of two of a row's own arrays, as a sum of elementwise products."""
+    dtype, (left, right) = equation.outputs[0].aval.dtype, sides
+    if any(rows.dtype != dtype for rows in pair):
+        raise Unsupported("multiplies a row's own arrays in one type, and adds in another")
+    a, b = (
+        r.columns.transpose(s.batch + s.free + s.summed) for r, s in zip(pair, sides, strict=True)
+    )
+    batch, outer = len(left.batch), len(left.batch + left.free + right.free)
+    a = np.expand_dims(a, tuple(range(batch + len(left.free), outer)))
+    b = np.expand_dims(b, tuple(range(batch, batch + len(left.free))))
+    terms = builder.map(stock_equation(jax.lax.mul), [a, b], dtype)
+    columns = builder.reduce("sum", terms, tuple(range(outer, terms.ndim)), dtype)
+    return Rows(columns, tuple(left.batch.index(axis) for axis in pair[0].axes), dtype)

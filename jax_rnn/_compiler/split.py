@@ -1,0 +1,248 @@
+"""Sorts a step's equations by what they depend on: into the loop, or before or after it."""
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rnn import _compat
+from jax_rnn._compiler import equations, rules
+from jax_rnn._compiler.emitter import Unsupported
+from jax_rnn._compiler.equations import Equation, Var, free_vars, needed_for
+from jax_rnn._compiler.rows import Axes, Builder, Rows, Value
+from jax_rnn._compiler.shared import Shared
+from jax_rnn._types import Shape
+
+# A matrix that only the outputs need, and that is larger than this, is left to XLA: the interpreter
+# would hold a copy of it and of its gradient for each thread.
+_MOST_OUTPUT_WEIGHTS = 2**20
+
+
+class Abilities(NamedTuple):
+    """What an emitter can do to a row."""
+
+    maps: Collection[str]
+    accepts: Callable[[np.dtype], bool]
+
+
+class _Level(enum.IntEnum):
+    CONSTANT = 0
+    INPUT = 1
+    CARRY = 2
+
+
+@dataclasses.dataclass
+class Split:
+    """A step in four parts. Any operation may be in the three that XLA runs."""
+
+    once: list[Equation]  # On the constants.
+    before: list[Equation]  # On the inputs.
+    loop: list[Equation]
+    after: list[Equation]  # What only the outputs need.
+    # The loop's operands and results.
+    weights: list[Var]
+    fixed: list[Var]  # Constants that differ from row to row.
+    streams: list[Var]  # Values for each row and step.
+    results: list[Var]  # What the outputs need of it.
+    axes: dict[Var, Axes]  # Where all but the weights have their batch axes.
+    uniform: dict[Var, frozenset[int]]  # The axes along which constants repeat.
+    timed: set[Var]  # All that differs from step to step.
+
+
+class _Sorter:
+    """Tries each equation on rows, to find which the loop can hold and where their batch is."""
+
+    def __init__(self, batch_shape: Shape, abilities: Abilities) -> None:
+        self.row_axes = tuple(axis for axis, size in enumerate(batch_shape) if size != 1)
+        row_shape = tuple(batch_shape[axis] for axis in self.row_axes)
+        self.builder, self.maps = Builder(row_shape, abilities.accepts, self._lift), abilities.maps
+        self.levels: dict[Var, _Level] = {}
+        self.values: dict[Var, Value] = {}
+        self.uniform: dict[Var, frozenset[int]] = {}
+        self.lifted: dict[Var, Axes] = {}
+        self.failures: dict[Equation, Unsupported] = {}
+        self.on_rows: set[Equation] = set()
+        self.equations: list[Equation] = []
+
+    def _lift(self, value: Shared, axes: Axes) -> Rows:
+        if not isinstance(value.leaf, Var) or self.lifted.setdefault(value.leaf, axes) != axes:
+            raise Unsupported("takes a value whose batch axis cannot be followed")
+        return self.builder.input(value.leaf, value.shape, value.dtype, axes)
+
+    def level(self, var: Var) -> _Level:
+        return self.levels.get(var, _Level.CONSTANT)
+
+    def read(self, var: Var) -> Value:
+        if var not in self.values:
+            is_timed = self.level(var) != _Level.CONSTANT
+            uniform = frozenset() if is_timed else self.uniform.get(var, frozenset())
+            unknown = Shared(
+                var.aval.shape, var.aval.dtype, leaf=var, uniform=uniform, is_timed=is_timed
+            )
+            self.values[var] = rules.constant(var) if var.is_literal else unknown
+        return self.values[var]
+
+    def add_input(self, var: Var, level: _Level) -> None:
+        """Raises if the loop cannot hold it."""
+        self.levels[var] = level
+        self.values[var] = self.builder.input(var, var.aval.shape, var.aval.dtype, self.row_axes)
+
+    def add(self, equation: Equation) -> None:
+        level = max(map(self.level, equation.inputs), default=_Level.CONSTANT)
+        if level == _Level.CONSTANT and equation.name == "custom_vjp_call":
+            level = _Level.CARRY  # Its rule may not be linear, so it must act at each step.
+        self.levels.update(dict.fromkeys(equation.outputs, level))
+        if level == _Level.CONSTANT:
+            of_inputs = [self.uniform.get(var, frozenset()) for var in equation.inputs]
+            self.uniform[equation.outputs[0]] = rules.uniform_axes(equation, of_inputs)
+        elif level == _Level.CARRY or not any(map(self._is_opaque, equation.inputs)):
+            try:
+                self._try_on_rows(equation)
+            except Unsupported as error:
+                self.failures[equation] = error
+        self.equations.append(equation)
+
+    def _is_opaque(self, var: Var) -> bool:
+        value = self.read(var)
+        return isinstance(value, Shared) and value.is_timed
+
+    def _try_on_rows(self, equation: Equation) -> None:
+        if any(self.level(v) == _Level.CARRY and self._is_opaque(v) for v in equation.inputs):
+            raise Unsupported("it follows an operation that cannot be compiled")
+        if (
+            equation.has_rule
+            and len({_compat.varying_axes(v.aval) for v in self._arrays(equation)}) > 1
+        ):
+            raise Unsupported(f"{equation.describe()} takes arrays that vary over different axes")
+        if equation.name in rules.ELEMENTWISE:
+            equation.inputs = [self._spread(var, equation) for var in equation.inputs]
+        results = rules.apply(
+            self.builder, equation, list(map(self.read, equation.inputs)), self.maps
+        )
+        if any(isinstance(result, Shared) and result.is_total for result in results):
+            raise Unsupported(f"{equation.describe()} mixes the rows of the batch")
+        self.values.update(zip(equation.outputs, results, strict=True))
+        self.on_rows.add(equation)
+
+    def _arrays(self, equation: Equation) -> list[Var]:
+        return [var for var in equation.inputs if not var.is_literal]
+
+    def _spread(self, var: Var, consumer: Equation) -> Var:
+        """Gives each row its own copy of a value that changes over time and may be shared."""
+        shape = consumer.outputs[0].aval.shape
+        if not self._is_opaque(var) or var.aval.shape == shape:
+            return var
+        closed = jax.make_jaxpr(lambda array: jnp.broadcast_to(array, shape))(var.aval)
+        added, (result,) = equations.flatten(closed, [var], keep_rules=True)
+        for equation in added:
+            self.add(equation)
+        return result
+
+
+def split(
+    steps: Sequence[Equation],
+    carry: Sequence[Var],
+    inputs: Sequence[Var],
+    unbatched: Sequence[Var],
+    new_carry: Sequence[Var],
+    outputs: Sequence[Var],
+    batch_shape: Shape,
+    abilities: Abilities,
+) -> Split:
+    """Raises `Unsupported` if the carry's own path cannot be compiled.
+
+    `carry` and `inputs` have the batch axes first. `unbatched` also change from step to step.
+    """
+    sorter = _Sorter(batch_shape, abilities)
+    sorter.levels.update(dict.fromkeys(unbatched, _Level.INPUT))
+    for var in carry:
+        try:
+            sorter.add_input(var, _Level.CARRY)
+        except Unsupported as error:
+            raise Unsupported(f"a part of the carry {error}") from None
+    for var in inputs:
+        with contextlib.suppress(Unsupported):  # Then XLA works on it first.
+            sorter.add_input(var, _Level.INPUT)
+    for equation in steps:
+        sorter.add(equation)
+
+    everything = sorter.equations
+    dependent = [e for e in everything if sorter.level(e.outputs[0]) == _Level.CARRY]
+    recurrent = needed_for(dependent, new_carry)
+    for equation in recurrent:
+        if equation in sorter.failures:
+            raise sorter.failures[equation]
+    for var in new_carry:
+        try:
+            sorter.builder.as_rows(sorter.read(var), sorter.row_axes)
+        except Unsupported as error:
+            raise Unsupported(f"the new carry {error}") from None
+
+    def stays_in_loop(equation: Equation) -> bool:
+        is_light = all(var.aval.size <= _MOST_OUTPUT_WEIGHTS for var in equation.inputs[1:])
+        return equation in sorter.on_rows and (equation.name != "dot_general" or is_light)
+
+    made = [*carry, *(var for equation in recurrent for var in equation.outputs)]
+    for_outputs = needed_for(dependent, outputs, given=made)
+    on_rows = all(isinstance(sorter.read(var), Rows) for var in outputs)
+    if on_rows and all(map(stays_in_loop, for_outputs)):
+        after, results = [], list(dict.fromkeys(outputs))
+    else:
+        after = for_outputs
+        results = [v for v in free_vars(after, outputs) if sorter.level(v) == _Level.CARRY]
+    if not all(isinstance(sorter.read(var), Rows) for var in results):
+        raise Unsupported("the outputs use a weight that has a custom gradient")
+
+    loop = _with_cheap_constants(
+        needed_for([e for e in everything if e in sorter.on_rows], [*new_carry, *results]), sorter
+    )
+    operands = [var for var in free_vars(loop, [*new_carry, *results]) if var not in carry]
+    outside = [
+        *operands,
+        *(v for v in free_vars(after, outputs) if sorter.level(v) != _Level.CARRY),
+    ]
+    ahead = needed_for(everything, outside)
+    constants = [var for var in operands if sorter.level(var) == _Level.CONSTANT]
+    axes = {var: rows.axes for var, rows in sorter.values.items() if isinstance(rows, Rows)}
+    return Split(
+        once=[e for e in ahead if sorter.level(e.outputs[0]) == _Level.CONSTANT],
+        before=[e for e in ahead if sorter.level(e.outputs[0]) == _Level.INPUT],
+        loop=loop,
+        after=after,
+        weights=[var for var in constants if var not in sorter.lifted],
+        fixed=[var for var in constants if var in sorter.lifted],
+        streams=[var for var in operands if var not in constants],
+        results=results,
+        axes=_checked(axes | sorter.lifted, [v for v in operands if v not in constants]),
+        uniform=sorter.uniform,
+        timed={var for var, level in sorter.levels.items() if level != _Level.CONSTANT},
+    )
+
+
+def _checked(axes: dict[Var, Axes], streams: Sequence[Var]) -> dict[Var, Axes]:
+    if any(var not in axes for var in streams):
+        raise Unsupported("the step passes on a value whose batch axis cannot be followed")
+    return axes
+
+
+def _with_cheap_constants(loop: list[Equation], sorter: _Sorter) -> list[Equation]:
+    """Takes in literals, which the emitters fold, and the transposes that they do while packing."""
+    factors = {var for e in loop if e.name == "dot_general" for var in e.inputs}
+    literals: set[Var] = set()
+    cheap = []
+    for equation in sorter.equations:
+        result = equation.outputs[0]
+        if sorter.level(result) != _Level.CONSTANT or result in sorter.lifted:
+            continue
+        if equation.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
+            if all(var.is_literal or var in literals for var in equation.inputs):
+                literals.add(result)
+                cheap.append(equation)
+        elif equation.name == "transpose" and result in factors:
+            cheap.append(equation)
+    return needed_for(cheap, free_vars(loop)) + loop

@@ -1,0 +1,245 @@
+"""Cells drawn from a grammar of operations, and their comparison with the plain scan."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, nn
+from rnn_cases import TOLERANCES, assert_close
+
+import jax_rnn
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+@jax.custom_jvp
+def steep(x):
+    return jnp.tanh(x)
+
+
+steep.defjvp(lambda primals, tangents: (steep(*primals), 1.5 * tangents[0]))
+
+
+def _norm(x):
+    return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 0.5)
+
+
+# Kinks stay, but no jumps: rounding would carry a unit across one, and change everything after.
+UNARY = [
+    *(jnp.tanh, nn.sigmoid, nn.relu, nn.silu, nn.gelu, nn.elu, nn.softplus, nn.hard_sigmoid),
+    *(nn.leaky_relu, nn.log_sigmoid, nn.soft_sign, nn.mish, nn.softmax, nn.log_softmax, nn.celu),
+    *(jnp.sin, jnp.cos, jnp.abs, jnp.negative, lax.stop_gradient, clip_gradient, steep, _norm),
+    functools.partial(nn.gelu, approximate=False),
+    jax.checkpoint(lambda x: x * nn.sigmoid(2 * x)),
+    lambda x: jnp.exp(-(x**2)),
+    lambda x: jnp.log(1 + x * x),
+    lambda x: jnp.sqrt(1 + x * x) ** 0.7,
+    lambda x: jnp.tanh(x) ** 3,
+    lambda x: jnp.clip(x, -0.7, 0.9),
+    lambda x: x - x.max(-1, keepdims=True) + x.min(-1, keepdims=True) / 2,
+    lambda x: x[..., ::-1],
+    lambda x: jnp.roll(x, 1, axis=-1),
+    lambda x: jnp.pad(x[..., 1:], [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=0.5),
+    lambda x: jnp.moveaxis(2 * jnp.moveaxis(x, -1, 0), 0, -1),
+    lambda x: x + jnp.ones(x.shape) * 0.25,
+]
+BINARY = [
+    *(jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.minimum, jnp.logaddexp),
+    lambda a, b: a / (1 + b * b),
+    lambda a, b: jnp.where((a > b) & jnp.isfinite(a), a, b),
+    lambda a, b: jnp.stack([a, b], -2).mean(-2),
+    lambda a, b: jnp.stack([a, b], -1).max(-1),
+    lambda a, b: a * jnp.tanh(jnp.einsum("...i,...i->...", a, b))[..., None],
+    lambda a, b: jnp.tanh(jnp.einsum("...i,...j->...ij", a, b)).mean(-1),
+]
+# These may run as the scan, where the carry's own path has them.
+AWKWARD = [
+    lambda x: x - x.mean(0),
+    lambda x: jnp.sort(x, axis=-1),
+    lambda x: jnp.cumsum(x, -1) / x.shape[-1],
+    lambda x: jnp.take_along_axis(x, jnp.argsort(-x, axis=-1), axis=-1),
+    lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x),
+    lambda x: lax.cond(x.sum() < 1e9, jnp.tanh, jnp.sin, x),
+    lambda x: jnp.flip(x, 0),
+    lambda x: jnp.tanh(x.reshape(-1)).reshape(x.shape),
+]
+
+
+@dataclasses.dataclass
+class Drawn:
+    """`step(params, carry, x, key)`, arrays for it, and options of `unroll`."""
+
+    step: object
+    params: dict
+    carry: tuple
+    inputs: np.ndarray
+    reset_carry: tuple | None
+    options: dict
+
+
+class _Writer:
+    """Draws the same step at each trace. Parameters are noted on the first."""
+
+    def __init__(self, seed, params, batch, sizes):
+        self.rng, self.params = np.random.default_rng(seed), params
+        self.batch, self.sizes, self.count = batch, sizes, 0
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def weight(self, *shape, scale=0.5):
+        self.count += 1
+        drawn = np.float32(scale * self.rng.standard_normal(shape))
+        return self.params.setdefault(f"w{self.count}", drawn)
+
+    def project(self, x, width):
+        """A product, in one of the ways that people spell it."""
+        depth, style = x.shape[-1], self.rng.integers(7)
+        scale = 0.8 * depth**-0.5
+        if style == 0:
+            return x @ jnp.transpose(self.weight(width, depth, scale=scale))
+        if style == 1:
+            one = functools.partial(jnp.dot, self.weight(width, depth, scale=scale))
+            return functools.reduce(lambda f, _: jax.vmap(f), self.batch, one)(x)
+        if style == 2 and depth % 2 == width % 2 == 0:
+            blocks = self.weight(2, depth // 2, width // 2, scale=scale)
+            heads = x.reshape(*self.batch, 2, -1)
+            return jnp.einsum("...hi,hio->...ho", heads, blocks).reshape(*self.batch, width)
+        if style == 3 and depth % 2 == width % 2 == 0:
+            each = x.reshape(*self.batch, 2, -1) @ self.weight(depth // 2, width // 2, scale=scale)
+            return each.swapaxes(-1, -2).reshape(*self.batch, width)
+        w = self.weight(depth, width, scale=scale)
+        if style == 4:
+            return jnp.tanh(x @ w) @ w.T @ w / 2
+        if style == 5:
+            return x @ (w / jnp.sqrt(1 + (w * w).sum(0))) + self.weight(width)
+        return x @ w
+
+    def fit(self, x, width):
+        if x.shape[-1] > width and self.rng.random() < 0.5:
+            return x[..., x.shape[-1] - width :]
+        return x if x.shape[-1] == width else self.project(x, width)
+
+    def grow(self, pool):
+        a, b, kind = self.pick(pool), self.pick(pool), self.rng.integers(8)
+        width = a.shape[-1]
+        if kind < 2:
+            return self.pick(UNARY)(a)
+        if kind < 4:
+            return self.pick(BINARY)(a, self.fit(b, width))
+        if kind == 4:
+            return self.project(jnp.concatenate([a, b], -1), self.pick(self.sizes))
+        if kind == 5:
+            return self.project(a, width) + self.project(b, width)
+        shape = self.pick([(), (width,), (1,), (*self.batch, width), (*self.batch, 1)])
+        return self.pick([jnp.add, jnp.multiply])(a, self.weight(*shape))
+
+
+def draw(seed, awkward=None):
+    """`awkward` puts such an operation on the "inputs", the "outputs" or the "carry"."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    # Equal sizes would hide a batch axis that is guessed from its size.
+    size = pick(2, 4, 6)
+    sizes = pick([size], [size, 1, 2 * size], [3, 8, 17], [16, 34, 70])
+    batch = pick((size,), (size,), (5,), (1,), (), (size, 2), (1, 3))
+    batch = batch if batch or not awkward else (size,)
+    steps, widths = pick(size, 7), [pick(*sizes) for _ in range(pick(1, 2, 3))]
+    has_key, odd = rng.random() < 0.25, pick(*AWKWARD)
+
+    def step(params, carry, x, key=None):
+        writer = _Writer(seed, params, batch, sizes)
+        x = odd(x) if awkward == "inputs" else x
+        pool = [x, *carry]
+        if has_key:
+            noise = jax.random.normal(
+                key, writer.pick([(), x.shape[-1:], carry[0].shape])[: len(batch) + 1]
+            )
+            pool.append(carry[0] + 0.1 * (noise if noise.shape != x.shape[-1:] else noise.sum()))
+        for _ in range(writer.rng.integers(3, 10)):
+            pool.append(writer.grow(pool[-4:] + pool[:2]))
+        last = odd(pool[-1]) if awkward == "carry" else pool[-1]
+        new = [jnp.tanh(writer.fit(last, widths[0]) + writer.fit(x, widths[0]) + carry[0] / 2)]
+        for old in carry[1:]:
+            fitted = writer.fit(writer.pick(pool), old.shape[-1])
+            alike = [leaf for leaf in (*carry, *new) if leaf.shape == old.shape]
+            new.append(writer.pick([jnp.tanh(fitted), jnp.tanh(fitted), writer.pick(alike)]))
+        y = writer.grow([*new, writer.pick(pool)])
+        return tuple(new), (odd(y) if awkward == "outputs" else y, new[0])
+
+    def normal(*shape):
+        return np.float32(rng.standard_normal(shape))
+
+    carry, inputs = tuple(normal(*batch, w) for w in widths), normal(*batch, steps, pick(*sizes))
+    params = {}
+    jax.eval_shape(
+        lambda: step(
+            params, *jax.tree.map(jnp.asarray, (carry, inputs[..., 0, :])), jax.random.key(0)
+        )
+    )
+    flags = {
+        "seq_lengths": rng.integers(steps + 1, size=batch),
+        "mask": rng.random((*batch, steps)) < 0.7,
+        "resets": rng.random((*batch, steps)) < 0.3,
+    }
+    options = {name: value for name, value in flags.items() if rng.random() < 0.45}
+    inputs[
+        ~options.get("mask", np.True_)
+        | (np.arange(steps) >= options.get("seq_lengths", np.full(batch, steps))[..., None])
+    ] = np.nan
+    if time_major := pick(False, True):
+        inputs = np.moveaxis(inputs, len(batch), 0)
+        options |= {n: np.moveaxis(options[n], -1, 0) for n in ("mask", "resets") if n in options}
+    options |= {"time_major": time_major, "batch_ndim": len(batch), "reverse": pick(False, True)}
+    options |= {"checkpoint_every": pick(None, None, None, 3), "padding_value": pick(0, 0, 1.5)}
+    options |= {"key": jax.random.key(seed)} if has_key else {}
+    fresh = tuple(pick(None, normal(w), normal(*batch, w)) for w in widths)
+    return Drawn(step, params, carry, inputs, pick(None, fresh), options)
+
+
+def call(drawn, implementation, function=jax_rnn.unroll):
+    """`unroll` as a function of the arrays that have gradients."""
+
+    def run(params, carry, inputs, reset_carry):
+        cell = functools.partial(drawn.step, params)
+        options = {"reset_carry": reset_carry, "implementation": implementation, **drawn.options}
+        return function(cell, carry, inputs, **options)
+
+    return run
+
+
+def arrays(drawn):
+    return drawn.params, drawn.carry, drawn.inputs, drawn.reset_carry
+
+
+def outcome(drawn, implementation):
+    """The values from inference and from training, and all gradients."""
+
+    def run(*arguments):
+        values, pull_back = jax.vjp(call(drawn, implementation), *arguments)
+        rng = np.random.default_rng(0)
+        cotangents = jax.tree.map(lambda a: np.float32(rng.standard_normal(a.shape)), values)
+        inferred = values if implementation == "xla" else call(drawn, implementation)(*arguments)
+        return (inferred, values), pull_back(cotangents)
+
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(run)(*arrays(drawn))
+
+
+def check(drawn, *implementations):
+    expected = outcome(drawn, "xla")
+    for implementation in implementations:
+        pairs = zip(outcome(drawn, implementation), expected, TOLERANCES["float32"], strict=True)
+        for got, want, tolerance in pairs:
+            assert_close(got, want, tolerance)
