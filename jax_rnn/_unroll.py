@@ -16,6 +16,7 @@ from jax_rnn._engine import loop, time
 from jax_rnn._engine.devices import on_each_platform
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._flax.watch import watching_flax_state
 from jax_rnn._spec import as_flag, as_size
 from jax_rnn._trees import (
     as_arrays,
@@ -260,8 +261,9 @@ def _check(
 
     def step(state: PyTree, x: PyTree, number: jax.Array | None) -> tuple[PyTree, PyTree]:
         keys = [] if key is None else [jax.random.fold_in(key, number)]  # type: ignore[arg-type]
-        # The copy keeps `state` whole if the cell updates its containers in place.
-        new, y = as_pair(cell(jax.tree.map(lambda a: a, state), x, *keys), function="cell")
+        with watching_flax_state():
+            # The copy keeps `state` whole if the cell updates its containers in place.
+            new, y = as_pair(cell(jax.tree.map(lambda a: a, state), x, *keys), function="cell")
         new, y = as_next_carry(new, state, function="cell"), as_arrays("y", y)
         check_batch_axes("y", y, batch_shape, "Each output of `cell` needs the batch axes first.")
         return new, y

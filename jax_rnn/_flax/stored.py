@@ -106,7 +106,7 @@ def read_numbered(cells: Stored) -> tuple[CellParams, ...]:
 def read_start(spec: Spec, stored: Stored) -> Carry:
     """The learned carry. Counters and other leaves that cannot be learned are `zero_carry`'s."""
     learned = unnest(stored, _learnable((cell_of(spec).carry_types(()),) * spec.num_cells), START)
-    return _filled(learned, zero_carry(spec))
+    return completed(learned, zero_carry(spec))
 
 
 def start_for(start: Carry, batch_shape: Shape) -> Carry:
@@ -170,7 +170,9 @@ def _learnable(carry: Carry) -> Carry:
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.inexact) else None, carry)
 
 
-def _filled(partial: PyTree, whole: PyTree) -> PyTree:
+def completed(partial: PyTree, whole: PyTree) -> PyTree:
+    """`partial`, with what `whole` has wherever it has None."""
+
     def choose(given: PyTree, default: PyTree) -> PyTree:
         return default if given is None else given
 

@@ -1,4 +1,4 @@
-"""Flax Linen modules: fused stacks, and cells that fit `flax.linen.RNN`."""
+"""Flax Linen modules: a faster `RNN` for any cell, fused stacks, and cells."""
 
 # ruff: noqa: E402  The check for Flax must come before the imports that need it.
 from jax_rnn._optional import require
@@ -12,11 +12,13 @@ from jax_rnn.linen._attention import (
     LuongAttention,
 )
 from jax_rnn.linen._recurrent import GRU, LSTM, Elman, ElmanCell, GRUCell, LSTMCell
+from jax_rnn.linen._rnn import RNN
 from jax_rnn.linen._stack import Stack
 
 __all__ = [
     "GRU",
     "LSTM",
+    "RNN",
     "AttentionWrapper",
     "BahdanauAttention",
     "Elman",

@@ -1,4 +1,4 @@
-"""Flax NNX modules: fused stacks, and cells that fit `flax.nnx.RNN`."""
+"""Flax NNX modules: a faster `RNN` for any cell, fused stacks, and cells."""
 
 # ruff: noqa: E402  The check for Flax must come before the imports that need it.
 from jax_rnn._optional import require
@@ -12,11 +12,13 @@ from jax_rnn.nnx._attention import (
     LuongAttention,
 )
 from jax_rnn.nnx._recurrent import GRU, LSTM, Elman, ElmanCell, GRUCell, LSTMCell
+from jax_rnn.nnx._rnn import RNN
 from jax_rnn.nnx._stack import Stack
 
 __all__ = [
     "GRU",
     "LSTM",
+    "RNN",
     "AttentionWrapper",
     "BahdanauAttention",
     "Elman",

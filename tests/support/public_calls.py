@@ -187,6 +187,20 @@ def flax_calls(package):
     any_spec = options(spec=GRU.spec, zoneout=0.5, deterministic=False, **drawn)
     yield from module_calls(package.Stack, any_spec, {"__call__": {"inputs": GRU.inputs}})
 
+    def any_cell(**changes):  # The other arguments of its constructor are Flax's to check.
+        return package.RNN(**{"cell": package.GRUCell(**options(**layer)())} | changes)
+
+    def run_rnn(**changes):
+        return run_method(any_cell(**changes), "__call__", inputs=GRU.inputs)
+
+    def call_rnn(**arguments):
+        return run_method(any_cell(), "__call__", **arguments)
+
+    label, names = f"{package.__name__.split('.')[1]}.RNN", inspect.signature(package.RNN.__call__)
+    yield Call(package.RNN, label, run_rnn, {}, ["cell", "implementation", "checkpoint_every"])
+    given = {"inputs": GRU.inputs, "resets": ones(2, 4)}
+    yield Call(package.RNN, f"{label}.__call__", call_rnn, given, list(names.parameters)[1:])
+
     def from_params(**arguments):
         return package.GRU.from_params(**options(**arguments)())
 

@@ -1,0 +1,195 @@
+"""A call of `RNN`, and its three ways to run: on a kernel, compiled, or in Flax's own scan."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Protocol, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jax_rnn._backends.choice import check_implementation
+from jax_rnn._cells.protocol import cast_floats
+from jax_rnn._checks import as_flags, as_interval, as_lengths
+from jax_rnn._engine import time
+from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps, override
+from jax_rnn._flax.stock import Fused
+from jax_rnn._flax.stored import completed
+from jax_rnn._layers import rnn
+from jax_rnn._spec import as_flag
+from jax_rnn._trees import as_arrays, as_next_carry, as_pair, as_reset_carry
+from jax_rnn._types import Implementation, PyTree, Shape, StepFn
+from jax_rnn._unroll import unroll
+
+RNNResult: TypeAlias = PyTree | tuple[PyTree, PyTree]
+ScanBody: TypeAlias = Callable[[StepFn, PyTree, Steps], tuple[PyTree, PyTree]]
+# Scans a body, whose first argument is the cell, over a carry and time-major steps.
+FlaxScan: TypeAlias = Callable[[ScanBody, PyTree, Steps], tuple[PyTree, PyTree]]
+
+
+class Layer(Flagged, Protocol):
+    """The attributes of `RNN`."""
+
+    cell: PyTree
+    reverse: bool
+    keep_order: bool
+    implementation: Implementation
+    checkpoint_every: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The checked arguments of a call."""
+
+    inputs: jax.Array
+    marks: Marks
+    batch_shape: Shape
+    time_axis: int
+    implementation: Implementation
+    checkpoint_every: int | None
+    return_carry: bool
+    time_major: bool
+    reverse: bool
+    keep_order: bool
+    carry: PyTree = None
+    reset_carry: PyTree = None
+
+    @classmethod
+    def of(cls, layer: Layer, inputs: object, marks: Marks, **flags: bool | None) -> Self:
+        """Checks a call. Flags that are None come from `layer`."""
+        chosen = {k: as_flag(k, override(flag, getattr(layer, k))) for k, flag in flags.items()}
+        check_implementation(layer.implementation)
+        if not hasattr(layer.cell, "num_feature_axes"):
+            raise TypeError(
+                f"`cell` must be a Flax cell, with `num_feature_axes` and `initialize_carry`, but "
+                f"got {type(layer.cell).__name__}."
+            )
+        x = as_arrays("inputs", inputs)
+        if not isinstance(x, jax.Array):
+            raise TypeError(f"`inputs` must be one array, but got {type(inputs).__name__}.")
+        if x.ndim <= layer.cell.num_feature_axes:
+            raise ValueError(
+                f"`inputs` has shape {x.shape}, but needs a time axis and the cell's "
+                f"{layer.cell.num_feature_axes} feature axes."
+            )
+        leading = x.shape[: x.ndim - layer.cell.num_feature_axes]
+        axis = 0 if chosen["time_major"] else len(leading) - 1
+        batch_shape = leading[:axis] + leading[axis + 1 :]
+        marks = Marks(
+            as_lengths(marks.seq_lengths, batch_shape, leading[axis]),
+            as_flags("mask", marks.mask, leading),
+            as_flags("resets", marks.resets, leading),
+        )
+        every = as_interval(layer.checkpoint_every)
+        return cls(x, marks, batch_shape, axis, layer.implementation, every, **chosen)
+
+    @property
+    def one_step(self) -> jax.ShapeDtypeStruct:
+        """The type of what the cell is given at a step."""
+        shape = self.batch_shape + self.inputs.shape[len(self.batch_shape) + 1 :]
+        return jax.ShapeDtypeStruct(shape, self.inputs.dtype)
+
+    def starting_from(
+        self, carry: PyTree, reset_carry: PyTree, draw: Callable[[], PyTree] | None
+    ) -> Self:
+        """Adds the carries. `draw` gives what a reset restores by default, unless that is zeros."""
+        carry = as_arrays("initial_carry", carry)
+        structure = jax.tree.structure(carry)
+        if reset_carry is None and self.marks.resets is not None and draw is not None:
+            drawn = as_arrays("initialize_carry(...)", draw())
+            reset_carry = time.without_keys(structure.unflatten(jax.tree.leaves(drawn)))
+        elif isinstance(reset_carry, tuple) and hasattr(carry, "_make"):
+            reset_carry = carry._make(reset_carry)
+        fresh = None if reset_carry is None else as_reset_carry(reset_carry, carry)
+        return dataclasses.replace(self, carry=carry, reset_carry=fresh)
+
+    def has_rows(self, tree: PyTree) -> bool:
+        """Whether every leaf starts with the batch axes. Flax lets a cell have others too."""
+        ndim = len(self.batch_shape)
+        return all(jnp.shape(leaf)[:ndim] == self.batch_shape for leaf in jax.tree.leaves(tree))
+
+    def fused(self, cell: Fused) -> RNNResult:
+        """Runs an LSTM or GRU as a stack of one layer."""
+        params, x = cell.params, self.inputs
+        if cell.dtype is not None:
+            params, x = cast_floats(params, cell.dtype), x.astype(cell.dtype)
+        (final,), outputs = rnn(
+            dataclasses.replace(cell.spec, reverse=self.reverse), params, x, (self.carry,),
+            **self.marks._asdict(), time_major=self.time_major,
+            reset_carry=None if self.reset_carry is None else (self.reset_carry,),
+            checkpoint_every=self.checkpoint_every, implementation=self.implementation,
+        )  # fmt: skip
+        final, outputs = as_flax_returns(final, outputs, self.carry)
+        return self._result(final, outputs, flip=self.reverse and not self.keep_order)
+
+    def unrolled(self, cell: StepFn) -> RNNResult:
+        """Runs a cell that changes no state."""
+        final, outputs = unroll(
+            cell, self.carry, self.inputs, **self.marks._asdict(), reset_carry=self.reset_carry,
+            batch_ndim=len(self.batch_shape), time_major=self.time_major, reverse=self.reverse,
+            checkpoint_every=self.checkpoint_every, implementation=self.implementation,
+        )  # fmt: skip
+        return self._result(final, outputs, flip=self.reverse and not self.keep_order)
+
+    def check_scan_serves(self, reason: str) -> None:
+        """Objects to the options that Flax's scan cannot honour."""
+        if self.implementation not in (None, "xla"):
+            raise ValueError(
+                f"`implementation` is {self.implementation!r}, but only Flax's scan serves this "
+                f"call, since {reason}. Pass implementation=None."
+            )
+        if self.checkpoint_every is not None:
+            warnings.warn(
+                f"`checkpoint_every` does nothing here: the call runs in Flax's scan, since "
+                f"{reason}. Use Flax's `remat` on the cell.",
+                stacklevel=3,
+            )
+
+    def scanned(self, scan: FlaxScan) -> RNNResult:
+        """Runs in Flax's scan. Like Flax it reverses the inputs, so steps get the same keys."""
+        axis, (lengths, mask, resets) = len(self.batch_shape), self.marks
+        mask, resets = time.move_axis((mask, resets), self.time_axis, axis)
+        real = time.real_steps(lengths, mask, self.inputs.shape[self.time_axis])  # type: ignore[arg-type]
+        restart = None if resets is None else time.restarts(resets, real, backward=self.reverse)
+        steps = Steps(self.inputs, *time.move_axis((real, restart), axis, self.time_axis))
+        if self.reverse:
+            steps = self._flipped(steps)
+        final, outputs = scan(self._guarded, self.carry, time.move_axis(steps, self.time_axis, 0))
+        outputs = jax.tree.map(
+            lambda y: jnp.moveaxis(y, 0, min(self.time_axis, y.ndim - 1)), outputs
+        )
+        return self._result(final, outputs, flip=self.reverse and self.keep_order)
+
+    def _guarded(self, cell: StepFn, carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
+        """One step under the rules for padding, which leave arrays without batch axes alone."""
+        given = []
+
+        def rows_of(tree: PyTree, like: PyTree = None) -> PyTree:
+            def keep(leaf: PyTree, model: PyTree) -> PyTree:
+                return leaf if self.has_rows(model) else None
+
+            like = tree if like is None else like
+            return jax.tree.map(keep, tree, like, is_leaf=lambda leaf: leaf is None)
+
+        def on_rows(rows: PyTree, x: jax.Array, _: object) -> tuple[PyTree, PyTree]:
+            new, y = as_pair(cell(completed(rows, carry), x), function="cell")
+            given.append((as_next_carry(new, carry, function="cell"), as_arrays("y", y)))
+            return rows_of(given[0])
+
+        fresh = None if self.reset_carry is None else rows_of(self.reset_carry, carry)
+        return completed(time.guarded_step(on_rows, rows_of(carry), step, Rules(fresh)), given[0])
+
+    def _flipped(self, tree: PyTree) -> PyTree:
+        leading = self.inputs.shape[: len(self.batch_shape) + 1]
+
+        def flip(leaf: jax.Array) -> jax.Array:
+            if leaf.shape[: len(leading)] != leading:
+                return jnp.flip(leaf, min(self.time_axis, leaf.ndim - 1))
+            return flip_real_steps(leaf, self.marks, self.time_axis, len(leading))
+
+        return jax.tree.map(flip, tree)
+
+    def _result(self, final: PyTree, outputs: PyTree, *, flip: bool) -> RNNResult:
+        outputs = self._flipped(outputs) if flip else outputs
+        return (final, outputs) if self.return_carry else outputs

@@ -1,0 +1,94 @@
+"""Notices a Flax module that changes its state inside a step, which is traced only once.
+
+Flax is looked up among the loaded modules, since a program that has not imported it has no such
+module. This file holds every private name of Flax's that the library uses.
+"""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import jax
+
+from jax_rnn._types import PyTree
+
+_KEY_ADVICE = "For noise, pass `key=` to the loop, and give the step's key to the module."
+
+
+@contextlib.contextmanager
+def watching_flax_state() -> Iterator[None]:
+    """Surrounds the call of a user's step."""
+    errors, linen = sys.modules.get("flax.errors"), sys.modules.get("flax.linen")
+    try:
+        with _watching_linen(linen) if linen else contextlib.nullcontext():
+            yield
+    except getattr(errors, "TraceContextError", ()) as error:
+        raise ValueError(
+            "An NNX module changed its state inside the step, such as a dropout stream or batch "
+            "statistics, and this loop cannot carry that. Run it with jax_rnn.nnx.RNN. "
+            + _KEY_ADVICE
+        ) from error
+
+
+def has_interceptors() -> bool:
+    """Whether someone else intercepts Linen's methods, and so may change what a cell computes."""
+    stack = getattr(sys.modules["flax.linen.module"], "_global_interceptor_stack", ())
+    return any(not isinstance(interceptor, _Watcher) for interceptor in stack)
+
+
+class _Watcher:
+    """Remembers the state of each Linen model that was bound outside the step."""
+
+    def __init__(self) -> None:
+        self._trace = sys.modules["flax.core.tracers"].current_trace
+        self._of_step = self._trace()
+        self.before: dict[int, tuple[PyTree, list[jax.Array], dict[object, int]]] = {}
+
+    def __call__(
+        self, method: Callable[..., object], args: PyTree, kwargs: PyTree, context: PyTree
+    ) -> object:
+        self.note(context.module)
+        return method(*args, **kwargs)
+
+    def note(self, module: PyTree) -> None:
+        if getattr(module, "scope", None) is None or id(root := module.scope.root) in self.before:
+            return
+        if root.trace_level not in (self._of_step, self._trace()):
+            self.before[id(root)] = root, _arrays(root), _draws(root.rng_counters)
+
+
+@contextlib.contextmanager
+def _watching_linen(linen: ModuleType) -> Iterator[None]:
+    watcher = _Watcher()
+    for module in getattr(getattr(linen.module, "_context", None), "module_stack", ())[-1:]:
+        watcher.note(module)  # The one whose method runs the loop.
+    with linen.intercept_methods(watcher):
+        yield
+    for root, arrays, draws in watcher.before.values():
+        known = set(map(id, arrays))
+        if any(isinstance(a, jax.core.Tracer) and id(a) not in known for a in _arrays(root)):
+            raise ValueError(
+                "A Linen module created or changed a variable inside the step, and this loop "
+                "cannot return it. Run the cell with jax_rnn.linen.RNN, or, to create its "
+                "parameters, call it once before the loop."
+            )
+        if _draws(root.rng_counters) != draws:
+            warnings.warn(
+                "A Linen module drew on a random stream inside the step, so every step has the "
+                "same dropout mask. Run the cell with jax_rnn.linen.RNN and "
+                f"split_rngs={{'params': False, 'dropout': True}}. {_KEY_ADVICE}",
+                stacklevel=2,
+            )
+
+
+def _arrays(scope: PyTree) -> list[jax.Array]:
+    return jax.tree.leaves(scope.variables())
+
+
+def _draws(counters: PyTree, path: tuple[object, ...] = ()) -> dict[object, int]:
+    """How often each stream was drawn on, in each scope where it was."""
+    if not isinstance(counters, dict):
+        return {path: counters} if counters else {}
+    return {p: n for key in counters for p, n in _draws(counters[key], (*path, key)).items()}

@@ -1,0 +1,184 @@
+"""Flax's `RNN` for any Linen cell, on the fastest loop that gives the same result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+from flax import linen as nn
+from flax.core import scope as filters
+from flax.core.scope import Filter
+from flax.typing import InOutScanAxis
+
+from jax_rnn._checks import as_float_dtype, as_key
+from jax_rnn._engine.time import Steps
+from jax_rnn._flax import stock
+from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
+from jax_rnn._flax.calls import Marks
+from jax_rnn._flax.watch import has_interceptors
+from jax_rnn._spec import GRUSpec, LSTMSpec
+from jax_rnn._types import ArrayOrList, Implementation, PyTree
+from jax_rnn.linen._recurrent import ElmanCell, GRUCell, LSTMCell
+
+_STOCK: dict[type, tuple[type[LSTMSpec | GRUSpec], str]] = {
+    nn.LSTMCell: (LSTMSpec, "ifgo"),
+    nn.OptimizedLSTMCell: (LSTMSpec, "ifgo"),
+    nn.GRUCell: (GRUSpec, "rzn"),
+}
+_OURS = (LSTMCell, GRUCell, ElmanCell)
+
+
+class RNN(nn.RNN):
+    """`flax.linen.RNN`, faster. It has the same arguments, variables, first values and carry.
+
+    Flax's LSTM and GRU cells run on the hand-written kernels, and other cells are compiled. A cell
+    with mutable variables or random streams runs in Flax's own scan. Padding follows the rules of
+    `jax_rnn.rnn`, so the outputs of skipped steps are zero.
+
+    Attributes:
+        implementation: As in `jax_rnn.rnn`.
+        checkpoint_every: As in `jax_rnn.rnn`.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp, jax_rnn.linen
+        >>> theirs, ours = nn.RNN(nn.GRUCell(8)), jax_rnn.linen.RNN(nn.GRUCell(8))
+        >>> x = jnp.ones((2, 5, 3))
+        >>> variables = theirs.init(jax.random.key(0), x)
+        >>> bool(jnp.allclose(ours.apply(variables, x), theirs.apply(variables, x), atol=1e-3))
+        True
+    """
+
+    cell: nn.RNNCellBase
+    time_major: bool = False
+    return_carry: bool = False
+    reverse: bool = False
+    keep_order: bool = False
+    unroll: int = 1
+    variable_axes: Mapping[Filter, InOutScanAxis] = nn.RNN.variable_axes
+    variable_broadcast: Filter = "params"
+    variable_carry: Filter = False
+    split_rngs: Mapping[Filter, bool] = nn.RNN.split_rngs
+    _: dataclasses.KW_ONLY
+    implementation: Implementation = None
+    checkpoint_every: int | None = None
+
+    def __call__(
+        self,
+        inputs: ArrayOrList,
+        *,
+        initial_carry: PyTree = None,
+        init_key: jax.Array | None = None,
+        seq_lengths: ArrayOrList | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        mask: ArrayOrList | None = None,
+        resets: ArrayOrList | None = None,
+        reset_carry: PyTree = None,
+    ) -> RNNResult:
+        """Runs the cell over sequences. It takes the arguments of Flax's `RNN`, and these.
+
+        Args:
+            mask: `[*batch, time]`, false at steps to skip.
+            resets: `[*batch, time]`, true where a new sequence starts.
+            reset_carry: What a reset restores. By default, what this call drew from the cell's
+                `initialize_carry`. With an `initial_carry`, that is drawn with `key(0)`.
+
+        Returns:
+            The outputs, or `(carry, outputs)` with `return_carry`.
+        """
+        run = Run.of(
+            self, inputs, Marks(seq_lengths, mask, resets), return_carry=return_carry,
+            time_major=time_major, reverse=reverse, keep_order=keep_order,
+        )  # fmt: skip
+        if init_key is not None:
+            as_key("init_key", init_key)
+
+        def draw(key: jax.Array | None = None) -> PyTree:
+            key = jax.random.key(0) if key is None else key
+            return self.cell.initialize_carry(key, run.one_step.shape)
+
+        carry = draw(init_key) if initial_carry is None else initial_carry
+        fresh = draw if initial_carry is not None else lambda: carry
+        run = run.starting_from(carry, reset_carry, None if _starts_at_zero(self.cell) else fresh)
+
+        reason = self._needs_flax_scan()
+        if reason is None:
+            if fused := _fused(self.cell, run.inputs):
+                return run.fused(fused)
+            if results := self._confined(_unrolled)(self.cell, run):
+                return results[0]
+            reason = "the cell has a carry or an output without the batch axes"
+        if not self.is_initializing():
+            run.check_scan_serves(reason)
+        return run.scanned(self._scan)
+
+    @nn.nowrap
+    def _needs_flax_scan(self) -> str | None:
+        """Why only Flax's scan gives the cell's variables and streams their meaning, if so."""
+        assert self.scope is not None
+        if self.variable_axes or not filters.is_filter_empty(self.variable_carry):
+            return "it has `variable_axes` or `variable_carry`"
+        written = filters.intersect_filters(self.scope.mutable, self.variable_broadcast)
+        if not filters.is_filter_empty(written):
+            return "the collections in `variable_broadcast` are mutable"
+        for streams, is_split in self.split_rngs.items():
+            for name in self.scope.rngs:
+                if filters.in_filter(streams, name) and (is_split or name != "params"):
+                    return f"the cell may draw on the stream {name!r}"
+        return None
+
+    @nn.nowrap
+    def _confined(self, function: PyTree) -> PyTree:
+        """Shows the cell only the variables and streams that Flax's scan would."""
+        streams: Filter = False
+        for each in self.split_rngs:
+            streams = filters.union_filters(streams, each)
+        return nn.map_variables(function, self.variable_broadcast, variables=False, rngs=streams)
+
+    @nn.nowrap
+    def _scan(self, body: ScanBody, carry: PyTree, steps: Steps) -> tuple[PyTree, PyTree]:
+        scan = nn.scan(
+            lambda cell, carry, step: body(cell, carry, step),
+            variable_axes=self.variable_axes,
+            variable_broadcast=self.variable_broadcast,
+            variable_carry=self.variable_carry,
+            split_rngs=self.split_rngs,
+            unroll=self.unroll,
+        )
+        return scan(self.cell, carry, steps)
+
+
+def _unrolled(cell: nn.Module, run: Run) -> list[RNNResult]:
+    """The result, or nothing if `unroll` cannot take the cell's arrays."""
+    types = jax.eval_shape(lambda carry, x: cell(carry, x), run.carry, run.one_step)
+    return [run.unrolled(cell)] if run.has_rows(types) else []
+
+
+def _starts_at_zero(cell: PyTree) -> bool:
+    return type(cell) in (*_STOCK, *_OURS) and cell.carry_init in (None, nn.initializers.zeros)
+
+
+def _fused(cell: PyTree, inputs: jax.Array) -> stock.Fused | None:
+    """The cell as a stack, if it is certain to compute what the stack does."""
+    if has_interceptors():
+        return None
+    if type(cell) in _OURS and cell.implementation is None:
+        spec, weights = cell._spec_and_weights("inputs", inputs)
+        dtype = None if cell.dtype is None else as_float_dtype("dtype", cell.dtype)
+        return stock.Fused(spec, weights.params, dtype)
+    if type(cell) not in _STOCK or not stock.has_usual_functions(cell.gate_fn, cell.activation_fn):
+        return None
+    (spec_type, gates), params = _STOCK[type(cell)], nn.unbox(cell.variables.get("params", {}))
+    biased = {"hi", "hf", "hg", "ho"} if spec_type is LSTMSpec else {"ir", "iz", "in", "hn"}
+
+    def dense(name: str) -> stock.Dense:
+        return stock.Dense(params[name]["kernel"], params[name]["bias"] if name in biased else None)
+
+    try:
+        from_x, from_h = ([dense(side + gate) for gate in gates] for side in "ih")
+    except KeyError:  # Flax's cell will say which is missing.
+        return None
+    return stock.fuse(spec_type, from_x, from_h, inputs, cell.dtype)

@@ -1,0 +1,74 @@
+"""The routes by which Flax restores an NNX model from a pure dictionary."""
+
+import chex
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+
+import jax_rnn
+import jax_rnn.nnx
+
+QUICK = dict.fromkeys(("kernel_init", "recurrent_kernel_init"), nnx.initializers.normal())
+
+
+def stack(seed):
+    spec = jax_rnn.ElmanSpec(2, 2, 11)  # "10" sorts before "2"
+    options = {"learn_initial_carry": True, "rngs": nnx.Rngs(seed)}
+    return nnx.Sequential(jax_rnn.nnx.Stack(spec, **QUICK, **options))
+
+
+def numbered(seed):
+    return nnx.Sequential(jax_rnn.nnx.Elman(2, 2, 2, **QUICK, rngs=nnx.Rngs(seed)))
+
+
+def pure(model):
+    return nnx.to_pure_dict(nnx.state(model))
+
+
+def through_msgpack(model):
+    return serialization.msgpack_restore(serialization.to_bytes(pure(model)))
+
+
+def replaced(model, restored):
+    state = nnx.state(model)
+    nnx.replace_by_pure_dict(state, restored)
+    return nnx.merge(nnx.graphdef(model), state)
+
+
+def updated(model, restored):
+    nnx.update(model, nnx.restore_int_paths(restored))
+    return model
+
+
+def merged(model, restored):
+    return nnx.merge(nnx.graphdef(model), nnx.restore_int_paths(restored))
+
+
+def test_a_stack_takes_every_route(tmp_path):
+    saved = stack(0)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", pure(saved))
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "model")
+    for restored in (from_orbax, through_msgpack(saved)):
+        for route in (replaced, updated, merged):
+            got = route(stack(1), restored).layers[0].to_research()[1]
+            chex.assert_trees_all_equal(got, saved.layers[0].to_research()[1])
+    alone = pure(saved.layers[0])
+    packed = serialization.msgpack_serialize(alone)
+    chex.assert_trees_all_equal(serialization.msgpack_restore(packed), alone)
+
+
+def test_a_numbered_checkpoint_restores_with_a_target_and_moves_to_a_stack():
+    saved, fresh = numbered(0), numbered(1)
+    restored = serialization.from_bytes(pure(fresh), serialization.to_bytes(pure(saved)))
+    (old,) = replaced(fresh, restored).layers
+    new = jax_rnn.nnx.Stack.from_params(*old.to_params(), **QUICK, rngs=nnx.Rngs(2))
+    chex.assert_trees_all_equal(new.to_params()[1], saved.layers[0].to_params()[1])
+
+
+def test_the_route_that_doubles_numbered_cells_ends_in_an_error():
+    model = updated(numbered(1), through_msgpack(numbered(0)))
+    with pytest.raises(ValueError, match=r"integer keys \[0, 1\].*restore_int_paths"):
+        model(np.ones((1, 2, 2), np.float32))
