@@ -12,6 +12,7 @@ from jax_rnn._warnings import warn
 
 _FLOAT_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 _ADDITIVE_BELOW = -1e3  # Additive masks use -1e4, -1e9, the lowest float or -inf.
+_MAX_STEPS = 2**31 - 1
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
@@ -127,7 +128,15 @@ def warn_if_additive(name: str, flags: Any) -> None:
 
 
 def as_lengths(seq_lengths: Any, batch_shape: Shape, steps: int) -> Any:
-    """Returns `seq_lengths` as integers, or None. Concrete ones must lie in `0..steps`."""
+    """Returns `seq_lengths` as integers, or None. Concrete ones must lie in `0..steps`.
+
+    With or without them, `steps` must fit in the 32 bits that steps are counted in.
+    """
+    if not jax.export.is_symbolic_dim(steps) and steps > _MAX_STEPS:
+        raise ValueError(
+            f"A call takes at most 2**31 - 1 = {_MAX_STEPS} steps, but this one has {steps}. Cut "
+            "the sequence into pieces, and start each from the carry of the one before."
+        )
     if seq_lengths is None:
         return None
     lengths = as_array("seq_lengths", seq_lengths)

@@ -1,4 +1,4 @@
-"""Arguments that are promoted, and arguments that are taken with a warning."""
+"""Arguments that are promoted, that are taken with a warning, or that are too large."""
 
 import warnings
 
@@ -48,3 +48,22 @@ def test_ordinary_masks_and_dropout_get_no_warning():
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(cases.layer(case, None, mask=mask, dropout_key=jax.random.key(0)),
                        case.params, case.inputs)  # fmt: skip
+
+
+ENTRIES = {
+    "rnn": lambda x: jax_rnn.rnn(GRUSpec(1, 1), np.ones(12, np.float32), x),
+    "unroll": lambda x: jax_rnn.unroll(lambda h, x: (h + x, h), np.zeros((1, 1)), x),
+    "length": lambda x: jax_rnn.unroll(lambda h, _: (h, h), np.zeros(1), None, length=x.shape[1]),
+    "linear_scan": lambda x: jax_rnn.linear_scan(0.5, x, implementation="xla"),
+}
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_steps_up_to_the_limit_are_taken_and_more_are_refused(entry):
+    def outputs(steps):
+        return jax.eval_shape(ENTRIES[entry], jax.ShapeDtypeStruct((1, steps, 1), np.float32))[1]
+
+    assert outputs(2**31 - 1).shape[1] == 2**31 - 1
+    for steps in (2**31, 2**33):
+        with pytest.raises(ValueError, match=rf"at most 2\*\*31 - 1 .* has {steps}"):
+            outputs(steps)
