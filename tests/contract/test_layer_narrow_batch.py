@@ -7,6 +7,7 @@ import rnn_cases
 from rnn_cases import assert_close
 
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
+from jax_rnn._compat import jaxprs_in_params
 
 GRADIENT = rnn_cases.TOLERANCES["float32"][1]
 SPECS = [
@@ -46,3 +47,18 @@ def test_second_derivatives_equal_those_of_a_wide_batch(spec):
     with jax.default_matmul_precision("highest"):
         narrow, expected = (curvature(wide.params, x) for x in (wide.inputs[:1], wide.inputs))
     assert_close(narrow, expected, GRADIENT)
+
+
+def test_a_reset_before_gru_cuts_and_turns_its_weights_outside_the_loop():
+    spec = GRUSpec(3, 64, reset_after=False)
+    case = rnn_cases.draw(spec, 1, 7)
+    program = jax.make_jaxpr(rnn_cases.layer(case, "xla"))(case.params, case.inputs).jaxpr
+
+    def largest_in_loops(jaxpr, in_loop):
+        for equation in jaxpr.eqns:
+            if in_loop:
+                yield max(variable.aval.size for variable in equation.outvars)
+            for inner in jaxprs_in_params(equation.params):
+                yield from largest_in_loops(inner, in_loop or equation.primitive.name == "scan")
+
+    assert max(largest_in_loops(program, False)) < 64 * 64
