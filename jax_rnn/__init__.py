@@ -2,8 +2,12 @@
 
 from jax_rnn._backends import registration as _registration
 from jax_rnn._cells.custom import CustomSpec
+from jax_rnn._cells.lru import LRUCarry, LRUParams, LRUSpec
+from jax_rnn._cells.min_gru import MinGRUParams, MinGRUSpec
+from jax_rnn._cells.slstm import SLSTMCarry, SLSTMParams, SLSTMSpec
 from jax_rnn._flat import from_canonical, from_flat, params_size, to_canonical, to_flat
 from jax_rnn._layers import explain, rnn, step
+from jax_rnn._linear_scan import linear_scan
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn._state import init, zero_carry
@@ -16,14 +20,23 @@ __all__ = [
     "CustomSpec",
     "ElmanSpec",
     "GRUSpec",
+    "LRUCarry",
+    "LRUParams",
+    "LRUSpec",
     "LSTMCarry",
     "LSTMSpec",
+    "MinGRUParams",
+    "MinGRUSpec",
+    "SLSTMCarry",
+    "SLSTMParams",
+    "SLSTMSpec",
     "Spec",
     "explain",
     "explain_unroll",
     "from_canonical",
     "from_flat",
     "init",
+    "linear_scan",
     "params_size",
     "rnn",
     "step",

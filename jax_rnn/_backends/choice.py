@@ -29,9 +29,9 @@ class Route(NamedTuple):
     reasons: tuple[str, ...] = ()  # Why nothing earlier serves it.
 
 
-def check_implementation(implementation: object) -> None:
-    """Raises unless `implementation` is None or a backend's name."""
-    names = [*(each.NAME for each in table.BACKENDS), "xla"]
+def check_implementation(implementation: object, *others: str) -> None:
+    """Raises unless `implementation` is None, a backend's name or one of `others`."""
+    names = [*(each.NAME for each in table.BACKENDS), "xla", *others]
     if implementation is not None and not (
         isinstance(implementation, str) and implementation in names
     ):

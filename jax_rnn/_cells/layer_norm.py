@@ -46,7 +46,15 @@ def _sizes(spec: Spec) -> dict[str, int]:
 
 
 def init_layer_norm(spec: Spec, *, dtype: DTypeLike = jnp.float32) -> tuple[LayerNormParams, ...]:
-    """Returns gains of 1 and shifts of 0 for each cell, to train beside the stack's `params`."""
+    """Returns gains of 1 and shifts of 0 for each cell, to train beside the stack's `params`.
+
+    Examples:
+        >>> import jax_rnn
+        >>> from jax_rnn import research
+        >>> (norm,) = research.init_layer_norm(jax_rnn.LSTMSpec(input_size=3, hidden_size=8))
+        >>> norm.scale_hh.shape, norm.scale_c.shape
+        ((32,), (8,))
+    """
     check_spec(spec)
     dtype, sizes = as_float_dtype("dtype", dtype), _sizes(spec)
     return tuple(

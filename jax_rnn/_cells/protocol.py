@@ -105,6 +105,24 @@ class Cell(abc.ABC, Generic[SpecT]):
         return as_tree_like(name, carry, self.carry_types(batch_shape), advice)
 
 
+class SplitCell(Cell[SpecT]):
+    """A cell that starts from zeros, and is written as `draw`, `input_map` and `recurrence`."""
+
+    @abc.abstractmethod
+    def draw(self, key: jax.Array, input_size: int, dtype: np.dtype) -> PyTree:
+        """Draws the parameters in a type of at least 32 bits."""
+
+    def init(self, key: jax.Array, input_size: int, dtype: np.dtype) -> PyTree:
+        return cast_floats(self.draw(key, input_size, np.promote_types(dtype, np.float32)), dtype)
+
+    def step(self, params: PyTree, carry: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
+        return self.bind(params)(carry, x)
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return True
+
+
 @functools.lru_cache(maxsize=256)
 def _traced_param_types(cell: Cell[Any], input_size: int) -> PyTree:
     return jax.eval_shape(lambda: cell.init(jax.random.key(0), input_size, np.dtype(np.float32)))

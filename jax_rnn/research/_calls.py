@@ -96,7 +96,16 @@ def explain(
     checkpoint_every: int | None = None,
     implementation: Implementation = None,
 ) -> str:
-    """Says which implementation `research.rnn` runs for these arguments, as `jax_rnn.explain`."""
+    """Says which implementation `research.rnn` runs for these arguments, as `jax_rnn.explain`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_rnn
+        >>> from jax_rnn import research
+        >>> spec = jax_rnn.GRUSpec(input_size=3, hidden_size=8)
+        >>> params, inputs = jax_rnn.init(jax.random.key(0), spec), jnp.ones((2, 5, 3))
+        >>> "zoneout" in research.explain(spec, params, inputs, zoneout=0.1)
+        True
+    """
     options = _check_options(
         spec, layer_norm, epsilon, zoneout, input_dropout, recurrent_dropout, return_carries,
         dropout_key is not None,
@@ -128,6 +137,15 @@ def step(
 
     Returns:
         The next carry, and the last layer's output.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_rnn
+        >>> from jax_rnn import research
+        >>> spec = jax_rnn.GRUSpec(input_size=3, hidden_size=8)
+        >>> params, carry = jax_rnn.init(jax.random.key(0), spec), jax_rnn.zero_carry(spec, 2)
+        >>> carry, y = research.step(spec, params, carry, jnp.ones((2, 3)), zoneout=1.0)
+        >>> bool(y.any())  # Every unit kept its zero.
+        False
     """
     inputs, mask, resets = as_one_step(spec, x, mask, reset)
     final, outputs = rnn(

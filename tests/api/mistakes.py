@@ -19,6 +19,7 @@ def mistakes(spec: jax_rnn.LSTMSpec, key: jax.Array, x: jax.Array) -> None:
     jax_rnn.step(spec, params, outputs, x)  # type: ignore[arg-type]
     jax_rnn.from_flat(spec, params)  # type: ignore[arg-type]
     jax_rnn.unroll(x, carry, x)  # type: ignore[arg-type]
+    jax_rnn.linear_scan(x, x, implementation="parallel")  # type: ignore[arg-type]
     cells.gru_step(spec, params[0], x, x)  # type: ignore[arg-type]
 
     jax_rnn.LSTMSpec(3, "8")  # type: ignore[arg-type]

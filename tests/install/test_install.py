@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 # The folders of tests that other versions run: without the Flax extra, and with it.
-CORE_TESTS = ("contract", "sharding")
+CORE_TESTS = ("cells", "contract", "research", "sharding")
 FLAX_TESTS = ("flax_modules",)
 # These tests, though not the package, call `nnx.as_pure` and `nnx.view`, which Flax 0.12.0 lacks.
 NEED_NEWER_FLAX = ("(flat_draw_the_same_weights and nnx)", "nnx_dropout_follows_eval_view")
@@ -103,7 +103,7 @@ def assert_passes(environment, folders, left_out=()):
     """Runs these folders of tests against the installed package, and keeps its JAX."""
     same_versions = [f"{name}=={environment.version_of(name)}" for name in ("jax", "numpy")]
     environment.pip("install", "chex", "hypothesis", "pytest", "pytest-xdist", *same_versions)
-    for name in ("examples", "tests"):
+    for name in ("docs", "examples", "tests"):
         shutil.copytree(ROOT / name, environment.work / name, dirs_exist_ok=True)
     for path in (ROOT / "pyproject.toml", Path(__file__).with_name("one_case_each.py")):
         shutil.copy(path, environment.work)

@@ -1,0 +1,136 @@
+"""The sLSTM of Beck et al. (2024): an LSTM with exponential gates and a normalizer."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rnn._cells.protocol import Linear, SplitCell, register
+from jax_rnn._serializable import serializable, static_spec
+from jax_rnn._spec import Spec, as_flag, as_size
+from jax_rnn._types import Activation, PyTree, Shape, StepFn
+
+
+@static_spec
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SLSTMSpec(Spec):
+    """A stack of the xLSTM paper's sLSTM cells, with gates in the order i, f, z, o.
+
+    It takes the arguments of `Spec`, and these.
+
+    Attributes:
+        num_heads: The units form so many groups, and feed back only within their own.
+        forget_gate: `"sigmoid"` or `"exp"`. The input gate is always exponential.
+        bias: Whether the cells have `b_ih`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_rnn
+        >>> spec = jax_rnn.SLSTMSpec(3, 8, num_heads=4)
+        >>> params = jax_rnn.init(jax.random.key(0), spec)
+        >>> params[0].w_hh.shape, jax_rnn.rnn(spec, params, jnp.ones((2, 5, 3)))[1].shape
+        ((32, 2), (2, 5, 8))
+    """
+
+    num_heads: int = 1
+    forget_gate: Literal["sigmoid", "exp"] = "sigmoid"
+    bias: bool = True
+
+    def _check_options(self) -> None:
+        self._normalize(as_size, "num_heads")
+        self._normalize(as_flag, "bias")
+        if self.hidden_size % self.num_heads != 0:
+            raise ValueError(
+                f"`num_heads` is {self.num_heads}, but must divide `hidden_size`, "
+                f"{self.hidden_size}."
+            )
+        if not isinstance(self.forget_gate, str) or self.forget_gate not in ("sigmoid", "exp"):
+            raise ValueError(
+                f'`forget_gate` must be "sigmoid" or "exp", but got {self.forget_gate!r}.'
+            )
+
+
+@serializable
+class SLSTMParams(NamedTuple):
+    """One sLSTM cell's parameters. Four gates of H units are stacked on the rows: i, f, z, o.
+
+    Attributes:
+        w_ih: Input weights, `[4H, in]`.
+        w_hh: Recurrent weights, `[4H, H / num_heads]`. A row reads the units of its own head.
+        b_ih: The bias, `[4H]`, or None.
+    """
+
+    w_ih: jax.Array
+    w_hh: jax.Array
+    b_ih: jax.Array | None = None
+
+
+@serializable
+class SLSTMCarry(NamedTuple):
+    """An sLSTM cell's state. Each array is `[*batch, hidden_size]`.
+
+    Attributes:
+        c: The cell state, divided by `exp(m)`.
+        n: The normalizer, divided by `exp(m)`. Where it is 0 the memory is empty.
+        m: The stabilizer, which keeps the two in range.
+        h: The last output.
+    """
+
+    c: jax.Array
+    n: jax.Array
+    m: jax.Array
+    h: jax.Array
+
+
+@register(SLSTMSpec)
+class SLSTMCell(SplitCell[SLSTMSpec]):
+    def draw(self, key: jax.Array, input_size: int, dtype: np.dtype) -> SLSTMParams:
+        spec, units = self.spec, self.spec.hidden_size
+        head_size = units // spec.num_heads
+        forget = jnp.tile(jnp.linspace(3, 6, head_size, dtype=dtype), spec.num_heads)
+        if spec.forget_gate == "exp":  # Both kinds of gate start at the same values.
+            forget = jax.nn.log_sigmoid(forget)
+        return SLSTMParams(
+            jax.random.normal(key, (4 * units, input_size), dtype) * (0.4 / input_size) ** 0.5,
+            jnp.zeros((4 * units, head_size), dtype),
+            jnp.pad(forget, (units, 2 * units)) if spec.bias else None,
+        )
+
+    def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> SLSTMCarry:
+        shape = (*batch_shape, self.spec.hidden_size)
+        return SLSTMCarry(*(jnp.zeros(shape, dtype) for _ in SLSTMCarry._fields))
+
+    def input_map(self, params: SLSTMParams, linear: Linear) -> Callable[[PyTree], PyTree]:
+        return linear(params.w_ih, params.b_ih)
+
+    def recurrence(self, params: SLSTMParams, linear: Linear) -> StepFn:
+        heads = self.spec.num_heads
+        from_h = linear(params.w_hh, None) if heads == 1 else _by_head(params.w_hh, heads)
+
+        def recur(old: SLSTMCarry, from_x: jax.Array) -> tuple[SLSTMCarry, jax.Array]:
+            log_i, f, z, o = jnp.split(from_x + from_h(old.h), 4, axis=-1)
+            log_f = f if self.spec.forget_gate == "exp" else jax.nn.log_sigmoid(f)
+            # An empty memory must not set the scale, or a small input gate would give 0 / 0.
+            log_kept = jnp.where(old.n == 0, -jnp.inf, log_f + old.m)
+            m = jnp.where(log_kept > log_i, log_kept, log_i)
+            i, f = jnp.exp(log_i - m), jnp.exp(log_kept - m)
+            c = f * old.c + i * jnp.tanh(z)
+            n = f * old.n + i
+            h = jax.nn.sigmoid(o) * (c / n)
+            return SLSTMCarry(c, n, m, h), h
+
+        return recur
+
+
+def _by_head(w_hh: jax.Array, heads: int) -> Activation:
+    """The product with four block-diagonal matrices."""
+    size = w_hh.shape[1]
+    blocks = w_hh.reshape(4, heads, size, size).transpose(1, 3, 0, 2)
+
+    def product(h: jax.Array) -> jax.Array:
+        sums = jnp.einsum("rhi,higo->rgho", h.reshape(h.shape[0], heads, size), blocks)
+        return sums.reshape(h.shape[0], w_hh.shape[0])
+
+    return product
