@@ -13,7 +13,7 @@ SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
 OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step unroll
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
-	test-optimized bench bench-cells bench-features bench-memory bench-containers \
+	test-optimized bench bench-cells bench-features bench-flax bench-memory bench-containers \
 	notebooks soak test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
@@ -67,6 +67,9 @@ bench-features: .venv/.package
 
 bench-cells: .venv/.package
 	$(BIN)/python benchmarks/newer_cells.py $(ARGS)
+
+bench-flax: .venv/.package
+	$(BIN)/python benchmarks/flax_port.py $(ARGS)
 
 bench-memory: .venv-peers/.notebooks
 	$(PEERS)/python benchmarks/memory.py $(ARGS)
