@@ -98,7 +98,7 @@ class Run:
         structure = jax.tree.structure(carry)
         if reset_carry is None and self.marks.resets is not None and draw is not None:
             drawn = as_arrays("initialize_carry(...)", draw())
-            reset_carry = time.without_keys(structure.unflatten(jax.tree.leaves(drawn)))
+            reset_carry = time.without_keys(jax.tree.unflatten(structure, jax.tree.leaves(drawn)))
         elif isinstance(reset_carry, tuple) and hasattr(carry, "_make"):
             reset_carry = carry._make(reset_carry)
         fresh = None if reset_carry is None else as_reset_carry(reset_carry, carry)

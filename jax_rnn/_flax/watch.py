@@ -9,12 +9,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import TypeVar
 
 import jax
 
 from jax_rnn._types import PyTree
 
-_KEY_ADVICE = "For noise, pass `key=` to the loop, and give the step's key to the module."
+T = TypeVar("T")
+
+_KEY_ADVICE = "For noise, pass `key=` to the loop, and give the step's key to the module"
 
 
 @contextlib.contextmanager
@@ -28,7 +31,7 @@ def watching_flax_state() -> Iterator[None]:
         raise ValueError(
             "An NNX module changed its state inside the step, such as a dropout stream or batch "
             "statistics, and this loop cannot carry that. Run it with jax_rnn.nnx.RNN. "
-            + _KEY_ADVICE
+            f"{_KEY_ADVICE}, as in `dropout(x, rngs=nnx.Rngs(dropout=key))`."
         ) from error
 
 
@@ -36,6 +39,20 @@ def has_interceptors() -> bool:
     """Whether someone else intercepts Linen's methods, and so may change what a cell computes."""
     stack = getattr(sys.modules["flax.linen.module"], "_global_interceptor_stack", ())
     return any(not isinstance(interceptor, _Watcher) for interceptor in stack)
+
+
+def undoing_draws(module: PyTree, trace: Callable[[], T]) -> tuple[T, bool]:
+    """Calls `trace`, says whether a bound Linen module drew on a stream, and takes that back."""
+    scopes = sys.modules["flax.linen.transforms"].get_module_scopes(module)[0]
+    counters: PyTree = dict(enumerate(scope.rng_counters for scope in scopes))
+    before, result = _draws(counters), trace()
+    after = _draws(counters)
+    for path in after:
+        place = counters
+        for key in path[:-1]:
+            place = place[key]
+        place[path[-1]] = before.get(path, 0)
+    return result, after != before
 
 
 class _Watcher:
@@ -78,7 +95,7 @@ def _watching_linen(linen: ModuleType) -> Iterator[None]:
             warnings.warn(
                 "A Linen module drew on a random stream inside the step, so every step has the "
                 "same dropout mask. Run the cell with jax_rnn.linen.RNN and "
-                f"split_rngs={{'params': False, 'dropout': True}}. {_KEY_ADVICE}",
+                f"split_rngs={{'params': False, 'dropout': True}}. {_KEY_ADVICE}.",
                 stacklevel=2,
             )
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import jax
 from flax import linen as nn
@@ -16,10 +17,12 @@ from jax_rnn._engine.time import Steps
 from jax_rnn._flax import stock
 from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
 from jax_rnn._flax.calls import Marks
-from jax_rnn._flax.watch import has_interceptors
+from jax_rnn._flax.watch import has_interceptors, undoing_draws
 from jax_rnn._spec import GRUSpec, LSTMSpec
 from jax_rnn._types import ArrayOrList, Implementation, PyTree
 from jax_rnn.linen._recurrent import ElmanCell, GRUCell, LSTMCell
+
+T = TypeVar("T")
 
 _STOCK: dict[type, tuple[type[LSTMSpec | GRUSpec], str]] = {
     nn.LSTMCell: (LSTMSpec, "ifgo"),
@@ -104,39 +107,49 @@ class RNN(nn.RNN):
         fresh = draw if initial_carry is not None else lambda: carry
         run = run.starting_from(carry, reset_carry, None if _starts_at_zero(self.cell) else fresh)
 
-        reason = self._needs_flax_scan()
+        reason = self._scanned_variables()
+        # A stock cell writes nothing once it has its parameters.
+        is_settled = not (self.variable_axes or self.is_initializing()) and self.cell.variables
+        if (reason is None or is_settled) and (fused := _fused(self.cell, run.inputs)):
+            return run.fused(fused)
+        reason = reason or self._obstacle_in_a_step(run)
         if reason is None:
-            if fused := _fused(self.cell, run.inputs):
-                return run.fused(fused)
-            if results := self._confined(_unrolled)(self.cell, run):
-                return results[0]
-            reason = "the cell has a carry or an output without the batch axes"
+            return self._confined(lambda cell: run.unrolled(cell))
         if not self.is_initializing():
             run.check_scan_serves(reason)
         return run.scanned(self._scan)
 
     @nn.nowrap
-    def _needs_flax_scan(self) -> str | None:
-        """Why only Flax's scan gives the cell's variables and streams their meaning, if so."""
+    def _scanned_variables(self) -> str | None:
+        """Why only Flax's scan gives the cell's variables their meaning, if so."""
         assert self.scope is not None
         if self.variable_axes or not filters.is_filter_empty(self.variable_carry):
             return "it has `variable_axes` or `variable_carry`"
         written = filters.intersect_filters(self.scope.mutable, self.variable_broadcast)
         if not filters.is_filter_empty(written):
             return "the collections in `variable_broadcast` are mutable"
-        for streams, is_split in self.split_rngs.items():
-            for name in self.scope.rngs:
-                if filters.in_filter(streams, name) and (is_split or name != "params"):
-                    return f"the cell may draw on the stream {name!r}"
         return None
 
     @nn.nowrap
-    def _confined(self, function: PyTree) -> PyTree:
-        """Shows the cell only the variables and streams that Flax's scan would."""
+    def _obstacle_in_a_step(self, run: Run) -> str | None:
+        """Traces a step, and says what `unroll` could not carry, if anything."""
+
+        def has_rows(cell: nn.Module) -> bool:
+            return run.has_rows(jax.eval_shape(lambda h, x: cell(h, x), run.carry, run.one_step))
+
+        fits, has_drawn = undoing_draws(self.cell, lambda: self._confined(has_rows))
+        if has_drawn:
+            return "the cell draws on a random stream"
+        return None if fits else "the cell has a carry or an output without the batch axes"
+
+    @nn.nowrap
+    def _confined(self, function: Callable[[nn.Module], T]) -> T:
+        """Calls `function` on the cell, with only the variables and streams of Flax's scan."""
         streams: Filter = False
         for each in self.split_rngs:
             streams = filters.union_filters(streams, each)
-        return nn.map_variables(function, self.variable_broadcast, variables=False, rngs=streams)
+        lifted = nn.map_variables(function, self.variable_broadcast, variables=False, rngs=streams)
+        return lifted(self.cell)
 
     @nn.nowrap
     def _scan(self, body: ScanBody, carry: PyTree, steps: Steps) -> tuple[PyTree, PyTree]:
@@ -149,12 +162,6 @@ class RNN(nn.RNN):
             unroll=self.unroll,
         )
         return scan(self.cell, carry, steps)
-
-
-def _unrolled(cell: nn.Module, run: Run) -> list[RNNResult]:
-    """The result, or nothing if `unroll` cannot take the cell's arrays."""
-    types = jax.eval_shape(lambda carry, x: cell(carry, x), run.carry, run.one_step)
-    return [run.unrolled(cell)] if run.has_rows(types) else []
 
 
 def _starts_at_zero(cell: PyTree) -> bool:

@@ -201,6 +201,29 @@ def test_linen_streams_and_collections_work_as_in_flax(is_split):
         jax.eval_shape(lambda: run(jax_rnn.linen.RNN, checkpoint_every=2))
 
 
+def test_a_cell_that_borrows_the_params_stream_draws_what_it_does_in_flax():
+    class Twice(nn.Module):
+        rnn: type
+
+        @nn.compact
+        def __call__(self):
+            layer = self.rnn(Noisy(), name="rnn")
+            return layer(X), layer(X), jax.random.normal(self.make_rng("dropout"))
+
+    def run(rnn):
+        return Twice(rnn).apply(Twice(rnn).init(KEY), rngs=KEY)
+
+    assert_close(*jax.jit(lambda: list(map(run, RNNS["linen"])))())
+
+
+@pytest.mark.parametrize("kind, mutable", [(nn.GRUCell, True), (Halved, "intermediates")])
+def test_unused_streams_and_collections_do_not_cost_the_fast_route(kind, mutable):
+    streams = {"params": False, "dropout": True}
+    layer = jax_rnn.linen.RNN(kind(3), split_rngs=streams, implementation="cpu")
+    call = jax.jit(lambda v: layer.apply(v, X, rngs={"dropout": KEY}, mutable=mutable))
+    assert "jax_rnn_cpu" in call.lower(jax.eval_shape(layer.init, KEY, X)).as_text()
+
+
 class NoisyNNX(nnx.RNNCellBase):
     num_feature_axes = 1
 
