@@ -1,23 +1,19 @@
 """A module's first parameters and carry, and the partitioning metadata that goes with them."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Mapping
 
 import jax
 from jax.typing import DTypeLike
 
 from jax_rnn._cells.gated import DEFAULT_INITIALIZERS
 from jax_rnn._checks import as_float_dtype, as_key, check_initializer, is_float
+from jax_rnn._flax.boxes import AxisNames, Box, Boxing, transposed
 from jax_rnn._flax.stored import Layout, Stored, paths_of
 from jax_rnn._params import Carry, Initializer
 from jax_rnn._spec import Spec
 from jax_rnn._state import init, param_types, zero_carry
 from jax_rnn._types import PyTree, Shape
-
-AxisNames: TypeAlias = Sequence[str | tuple[str, ...] | None]
-Box: TypeAlias = Callable[[jax.Array], PyTree]  # Puts Flax's metadata around a stored array.
 
 KERNEL_INIT = DEFAULT_INITIALIZERS["kernel_init"]
 RECURRENT_KERNEL_INIT = DEFAULT_INITIALIZERS["recurrent_kernel_init"]
@@ -28,20 +24,6 @@ _FIELDS = {
     "recurrent_kernel_init": ("w_hh",),
     "bias_init": ("b_ih", "b_hh"),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Boxing:
-    """How one of Flax's two APIs annotates an array."""
-
-    # Splits what an initializer gave into the array and, if it has one, a box for its transpose.
-    open: Callable[[PyTree], tuple[jax.Array, Box | None]]
-    with_names: Callable[[AxisNames], Box]
-
-
-def transposed_names(names: AxisNames, ndim: int) -> AxisNames:
-    """Initializers draw `[in, out]` matrices, as Flax's do, and `[out, in]` ones are stored."""
-    return (*names, *[None] * (ndim - len(names)))[::-1]
 
 
 def draw_params(
@@ -57,7 +39,7 @@ def draw_params(
     boxes: dict[str, Box] = {}
 
     def unboxed(name: str, *arguments: object) -> jax.Array:
-        array, box = boxing.open(initializers[name](*arguments))
+        array, box = boxing.open(initializers[name](*arguments), transposed)
         boxes.update(dict.fromkeys(_FIELDS[name], box) if box else {})
         return array
 

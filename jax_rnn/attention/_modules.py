@@ -9,11 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_rnn._checks import as_float_array, as_float_dtype
+from jax_rnn._flax.boxes import Boxing, draw_kernels
+from jax_rnn._params import Initializer
 from jax_rnn._types import PyTree, StepFn
 from jax_rnn.attention._attend import attend
 from jax_rnn.attention._memory import Memories, Memory, Padding, Values, prepare
-from jax_rnn.attention._params import AttentionWrapperParams, MechanismParams
-from jax_rnn.attention._spec import AttentionWrapper, pack
+from jax_rnn.attention._params import AttentionWrapperParams, draw_attention_kernels, init
+from jax_rnn.attention._spec import AttentionWrapper, Mechanism, pack
 from jax_rnn.attention._state import AttentionWrapperState
 from jax_rnn.attention._wrap import check_cell, wrap
 
@@ -37,9 +39,33 @@ class WrapperModule(Module, Protocol):
     def mechanisms(self) -> Module | Sequence[Module]: ...
 
 
-def stored_fields(params: MechanismParams) -> dict[str, Array]:
-    """The fields that a module stores: those that are not None."""
-    return {name: array for name, array in params._asdict().items() if array is not None}
+def draw_mechanism(
+    key: Array,
+    spec: Mechanism,
+    dtype: DTypeLike,
+    kernel_init: Initializer,
+    score_bias_init: float,
+    boxing: Boxing,
+) -> dict[str, PyTree]:
+    """What a mechanism stores: the fields that are not None, with the initializer's metadata."""
+
+    def draw(bare: Initializer) -> dict[str, Array]:
+        params = init(key, spec, dtype=dtype, kernel_init=bare, score_bias_init=score_bias_init)
+        return {name: array for name, array in params._asdict().items() if array is not None}
+
+    return draw_kernels(draw, kernel_init, boxing, constants=("bias", "gain", "score_bias"))
+
+
+def draw_wrapper(
+    key: Array, spec: AttentionWrapper, dtype: DTypeLike, kernel_init: Initializer, boxing: Boxing
+) -> dict[str, PyTree]:
+    """What a wrapper itself stores: its attention layers, with the initializer's metadata."""
+
+    def draw(bare: Initializer) -> dict[str, Array]:
+        kernels = enumerate(draw_attention_kernels(key, spec, dtype, bare))
+        return {kernel_name(index): kernel for index, kernel in kernels if kernel is not None}
+
+    return draw_kernels(draw, kernel_init, boxing)
 
 
 def kernel_name(index: int) -> str:

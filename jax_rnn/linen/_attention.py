@@ -18,16 +18,12 @@ from jax_rnn._params import Initializer
 from jax_rnn._types import Activation, ArrayOrList, PyTree, StepFn
 from jax_rnn.attention import AttentionWrapperState, Memory, _modules
 from jax_rnn.attention._memory import Memories, Padding, Values
-from jax_rnn.attention._params import (
-    GLOROT_UNIFORM,
-    MechanismParams,
-    draw_attention_kernels,
-    params_type,
-)
+from jax_rnn.attention._params import GLOROT_UNIFORM, MechanismParams, params_type
 from jax_rnn.attention._spec import Alignment, Mechanism
+from jax_rnn.linen._boxes import BOXING
 
 
-def _declare(module: nn.Module, draw: Callable[[Array], dict[str, Array]]) -> dict[str, Array]:
+def _declare(module: nn.Module, draw: Callable[[Array], dict[str, PyTree]]) -> dict[str, Array]:
     """Declares each array that `draw` makes as a parameter of its own."""
     names = jax.eval_shape(lambda: draw(jax.random.key(0)))
     return {name: module.param(name, lambda key, name=name: draw(key)[name]) for name in names}
@@ -50,13 +46,14 @@ class _Mechanism(nn.Module):
 
     def setup(self) -> None:
         draw = functools.partial(
-            attention.init,
+            _modules.draw_mechanism,
             spec=self.spec,
             dtype=as_float_dtype("param_dtype", self.param_dtype),
             kernel_init=self.kernel_init,
             score_bias_init=self.score_bias_init,
+            boxing=BOXING,
         )
-        self._arrays = _declare(self, lambda key: _modules.stored_fields(draw(key)))
+        self._arrays = _declare(self, draw)
 
     def to_params(self) -> tuple[Mechanism, MechanismParams]:
         """Returns `(spec, params)` of a bound module, for the functions of `jax_rnn.attention`."""
@@ -181,12 +178,9 @@ class AttentionWrapper(nn.Module):
 
     def setup(self) -> None:
         spec, dtype = self.spec, as_float_dtype("param_dtype", self.param_dtype)
-
-        def draw(key: Array) -> dict[str, Array]:
-            kernels = enumerate(draw_attention_kernels(key, spec, dtype, self.kernel_init))
-            return {_modules.kernel_name(i): kernel for i, kernel in kernels if kernel is not None}
-
-        self._arrays = _declare(self, draw)
+        self._arrays = _declare(
+            self, lambda key: _modules.draw_wrapper(key, spec, dtype, self.kernel_init, BOXING)
+        )
 
     def to_params(self) -> tuple[attention.AttentionWrapper, attention.AttentionWrapperParams]:
         """Returns `(spec, params)` of a bound module, without the cell."""

@@ -15,26 +15,15 @@ from jax.typing import DTypeLike
 from jax_rnn._checks import as_features, as_float_dtype, as_key
 from jax_rnn._flat import as_params
 from jax_rnn._flax import calls, drawing, exchange
+from jax_rnn._flax.boxes import AxisNames
 from jax_rnn._flax.calls import StackResult, Zoneout, override
-from jax_rnn._flax.drawing import AxisNames, Box
 from jax_rnn._flax.exchange import Option
 from jax_rnn._flax.stored import START, Layout, Stored, Weights, read_start, start_for
 from jax_rnn._layers import CarryLike, Features
 from jax_rnn._params import Carry, Initializer, StackParams
 from jax_rnn._spec import Spec, as_flag
 from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
-
-
-def _open_box(drawn: PyTree) -> tuple[jax.Array, Box | None]:
-    if isinstance(drawn, nn.Partitioned):
-        names = drawing.transposed_names(drawn.names, drawn.value.ndim)
-        return drawn.value, drawn.replace(names=names).replace_boxed
-    if isinstance(drawn, nn.meta.AxisMetadata):
-        return drawn.unbox(), drawn.replace_boxed
-    return drawn, None
-
-
-_BOXING = drawing.Boxing(_open_box, lambda names: nn.with_partitioning(lambda a: a, (*names,)))  # type: ignore[arg-type]
+from jax_rnn.linen._boxes import BOXING
 
 
 class Weighted(nn.Module):
@@ -102,7 +91,7 @@ class Weighted(nn.Module):
 
         def draw(name: str, key: jax.Array) -> PyTree:
             if not drawn:  # The first key draws every cell, as in `jax_rnn.init`.
-                options = self.param_dtype, initializers, _BOXING, self._partitioning()
+                options = self.param_dtype, initializers, BOXING, self._partitioning()
                 drawn.update(drawing.draw_params(key, spec, layout, *options))
             return drawn[name]
 

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from flax import linen as nn
 
 from jax_rnn._flax import exchange
-from jax_rnn._flax.drawing import AxisNames
+from jax_rnn._flax.boxes import AxisNames
 from jax_rnn._flax.exchange import Option
 from jax_rnn._flax.stored import Stored
 from jax_rnn._layers import ParamsLike

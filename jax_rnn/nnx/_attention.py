@@ -15,13 +15,9 @@ from jax_rnn._params import Initializer
 from jax_rnn._types import Activation, ArrayOrList, PyTree, StepFn
 from jax_rnn.attention import AttentionWrapperState, Memory, _modules
 from jax_rnn.attention._memory import Memories, Padding, Values
-from jax_rnn.attention._params import (
-    GLOROT_UNIFORM,
-    MechanismParams,
-    draw_attention_kernels,
-    params_type,
-)
+from jax_rnn.attention._params import GLOROT_UNIFORM, MechanismParams, params_type
 from jax_rnn.attention._spec import Alignment, Mechanism
+from jax_rnn.nnx._boxes import BOXING, Metadata, with_metadata
 
 
 def _params_key(rngs: nnx.Rngs) -> Array:
@@ -42,14 +38,8 @@ class _Mechanism(nnx.Module):
     ) -> None:
         self.spec, self.dtype = spec, dtype
         self.param_dtype = as_float_dtype("param_dtype", param_dtype)
-        params = attention.init(
-            _params_key(rngs),
-            spec,
-            dtype=param_dtype,
-            kernel_init=kernel_init,
-            score_bias_init=score_bias_init,
-        )
-        for name, array in _modules.stored_fields(params).items():
+        options = param_dtype, kernel_init, score_bias_init, BOXING
+        for name, array in _modules.draw_mechanism(_params_key(rngs), spec, *options).items():
             setattr(self, name, nnx.Param(array))
 
     def to_params(self) -> tuple[Mechanism, MechanismParams]:
@@ -88,7 +78,7 @@ class BahdanauAttention(_Mechanism):
     """Additive attention, with the arguments of `jax_rnn.attention.Bahdanau`.
 
     It also takes `kernel_init` and `score_bias_init`, as in `jax_rnn.attention.init`, and Flax's
-    `dtype` and `param_dtype`. The parameters have the names of `AttentionParams`.
+    `kernel_metadata`, `dtype` and `param_dtype`. The parameters are named as in `AttentionParams`.
     """
 
     def __init__(
@@ -100,6 +90,7 @@ class BahdanauAttention(_Mechanism):
         normalize: bool = False,
         alignment: Alignment = "softmax",
         kernel_init: Initializer = GLOROT_UNIFORM,
+        kernel_metadata: Metadata | None = None,
         score_bias_init: float = 0.0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -108,6 +99,7 @@ class BahdanauAttention(_Mechanism):
         spec = attention.Bahdanau(
             query_size, memory_size, num_units, normalize=normalize, alignment=alignment
         )
+        kernel_init = with_metadata(kernel_init, kernel_metadata, "kernel")
         super().__init__(spec, kernel_init, score_bias_init, dtype, param_dtype, rngs)
 
 
@@ -125,12 +117,14 @@ class LuongAttention(_Mechanism):
         scale: bool = False,
         alignment: Alignment = "softmax",
         kernel_init: Initializer = GLOROT_UNIFORM,
+        kernel_metadata: Metadata | None = None,
         score_bias_init: float = 0.0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         spec = attention.Luong(query_size, memory_size, scale=scale, alignment=alignment)
+        kernel_init = with_metadata(kernel_init, kernel_metadata, "kernel")
         super().__init__(spec, kernel_init, score_bias_init, dtype, param_dtype, rngs)
 
 
@@ -151,6 +145,7 @@ class LocationSensitiveAttention(_Mechanism):
         kernel_size: int = 31,
         alignment: Alignment = "softmax",
         kernel_init: Initializer = GLOROT_UNIFORM,
+        kernel_metadata: Metadata | None = None,
         score_bias_init: float = 0.0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -160,6 +155,7 @@ class LocationSensitiveAttention(_Mechanism):
         spec = attention.LocationSensitive(
             *sizes, filters=filters, kernel_size=kernel_size, alignment=alignment
         )
+        kernel_init = with_metadata(kernel_init, kernel_metadata, "kernel")
         super().__init__(spec, kernel_init, score_bias_init, dtype, param_dtype, rngs)
 
 
@@ -173,6 +169,7 @@ class AttentionWrapper(nnx.Module):
             features of `x`, then those of the attention.
         mechanisms: One of this package's attention modules, or a sequence of them.
         kernel_init: Draws the attention layers.
+        kernel_metadata: Their metadata, as in `nnx.Linear`.
         dtype: The type of the attention. By default the mechanisms', if they have one.
         param_dtype: The type of the attention layers' parameters.
         rngs: Gives a `params` key.
@@ -189,6 +186,7 @@ class AttentionWrapper(nnx.Module):
         activation_fn: Activation | None = None,
         cell_input_fn: Callable[[PyTree, Array], PyTree] | None = None,
         kernel_init: Initializer = GLOROT_UNIFORM,
+        kernel_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -206,10 +204,9 @@ class AttentionWrapper(nnx.Module):
         self.cell, self.dtype = cell, dtype
         self.mechanisms = nnx.data(mechanisms)
         self.param_dtype = as_float_dtype("param_dtype", param_dtype)
-        kernels = draw_attention_kernels(_params_key(rngs), self.spec, param_dtype, kernel_init)
-        for index, kernel in enumerate(kernels):
-            if kernel is not None:
-                setattr(self, _modules.kernel_name(index), nnx.Param(kernel))
+        options = param_dtype, with_metadata(kernel_init, kernel_metadata, "kernel"), BOXING
+        for name, array in _modules.draw_wrapper(_params_key(rngs), self.spec, *options).items():
+            setattr(self, name, nnx.Param(array))
 
     def to_params(self) -> tuple[attention.AttentionWrapper, attention.AttentionWrapperParams]:
         """Returns `(spec, params)` for the functions of `jax_rnn.attention`, without the cell."""

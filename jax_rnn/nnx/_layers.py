@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, TypeAlias
 
@@ -14,59 +13,21 @@ from jax_rnn._checks import as_features, as_float_dtype, as_key
 from jax_rnn._flat import as_params
 from jax_rnn._flax import calls, drawing, exchange
 from jax_rnn._flax.calls import StackResult, Zoneout, override
-from jax_rnn._flax.drawing import Box
 from jax_rnn._flax.exchange import Option
 from jax_rnn._flax.stored import Layout, Weights, read_numbered, start_for
 from jax_rnn._layers import CarryLike, Features
 from jax_rnn._params import Carry, Initializer, StackParams
 from jax_rnn._spec import Spec, as_flag
 from jax_rnn._types import ArrayOrList, Implementation, PyTree
+from jax_rnn.nnx._boxes import BOXING, with_metadata
 
 Keys: TypeAlias = nnx.Rngs | nnx.RngStream | jax.Array
-Metadata: TypeAlias = Mapping[str, object]
-
-_AXIS_NAMES = ("out_sharding", "sharding_names", "sharding")  # What Flax's versions call them.
 
 
 def _draw_key(rngs: Keys, stream: str) -> jax.Array:
     if isinstance(rngs, nnx.Rngs):
         return rngs[stream]()
     return rngs() if isinstance(rngs, nnx.RngStream) else as_key("rngs", rngs)
-
-
-def _open_box(drawn: PyTree) -> tuple[jax.Array, Box | None]:
-    if not isinstance(drawn, nnx.VariableMetadata):
-        return drawn, None
-    metadata, ndim = dict(drawn.metadata), drawn.raw_value.ndim
-    for key in _AXIS_NAMES:
-        if isinstance(names := metadata.get(key), jax.sharding.NamedSharding):
-            metadata[key] = names.update(
-                spec=jax.P(*drawing.transposed_names(tuple(names.spec), ndim))
-            )
-        elif isinstance(names, jax.P):
-            metadata[key] = jax.P(*drawing.transposed_names(tuple(names), ndim))
-        elif isinstance(names, tuple | list):
-            metadata[key] = drawing.transposed_names(names, ndim)
-    return drawn.raw_value, lambda a: dataclasses.replace(drawn, raw_value=a, metadata=metadata)
-
-
-_BOXING = drawing.Boxing(_open_box, lambda n: nnx.with_partitioning(lambda a: a, tuple(n)))
-
-
-def _initializer(options: Mapping[str, Option], part: str) -> Initializer:
-    """`kernel_init` with `kernel_metadata`, and likewise for the other parts."""
-    initializer, metadata = options[f"{part}_init"], options[f"{part}_metadata"]
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise TypeError(f"`{part}_metadata` must be a dictionary, but got {metadata!r}.")
-    if not metadata or not callable(initializer):
-        return initializer
-
-    def draw(*arguments: object) -> PyTree:
-        drawn = initializer(*arguments)
-        box = drawn if isinstance(drawn, nnx.VariableMetadata) else nnx.VariableMetadata(drawn)
-        return dataclasses.replace(box, metadata={**metadata, **box.metadata})
-
-    return draw
 
 
 def _is_variable(node: object) -> bool:
@@ -96,9 +57,14 @@ class Weighted(nnx.Module):
             setattr(self, name, options[name])
         layout = self._layout()._replace(flat=as_flag("flat", options["flat"]))
         parts = ("kernel", "recurrent_kernel", "bias")
-        initializers = {f"{part}_init": _initializer(options, part) for part in parts}
+        initializers = {
+            f"{part}_init": with_metadata(
+                options[f"{part}_init"], options[f"{part}_metadata"], part
+            )
+            for part in parts
+        }
         cells = drawing.draw_params(
-            rngs.params(), spec, layout, self.param_dtype, initializers, _BOXING,
+            rngs.params(), spec, layout, self.param_dtype, initializers, BOXING,
             options.get("partitioning"),
         )  # fmt: skip
         extras = layout.write_extras(spec, as_float_dtype("param_dtype", self.param_dtype))

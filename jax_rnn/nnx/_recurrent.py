@@ -25,7 +25,8 @@ from jax_rnn._layers import Features, ParamsLike
 from jax_rnn._params import Initializer
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_size
 from jax_rnn._types import Activation, ArrayOrList, Implementation, PyTree
-from jax_rnn.nnx._layers import Keys, Layers, Metadata, Weighted
+from jax_rnn.nnx._boxes import Metadata
+from jax_rnn.nnx._layers import Keys, Layers, Weighted
 
 Arguments = ParamSpec("Arguments")
 

@@ -238,3 +238,29 @@ def test_nnx_modules_name_the_options_of_their_linen_twins(name):
     )
     for option in set(twin) - {"features", "carry_init", "deterministic", "parent", "name"}:
         assert ours[option].default == twin[option].default, option
+
+
+@both
+def test_attention_modules_take_partitioning_names(framework):
+    package, is_nnx = getattr(jax_rnn, framework), framework == "nnx"
+    boxed = (nnx if is_nnx else nn).with_partitioning(nn.initializers.ones, ("in", "out"))
+    options = {"kernel_init": boxed} | ({"rngs": nnx.Rngs(0)} if is_nnx else {})
+    with jax.set_mesh(jax.make_mesh((1, 1), ("in", "out"), (jax.sharding.AxisType.Auto,) * 2)):
+        inner = package.LocationSensitiveAttention(2, 3, 4, filters=2, kernel_size=3, **options)
+        module = package.AttentionWrapper(
+            lambda h, x: (h, h), inner, attention_layer_size=2, **options
+        )
+        if is_nnx:
+            specs = jax.tree.map(lambda a: a.sharding, nnx.to_pure_dict(nnx.state(module)))
+            del specs["mechanisms"]["bias"]
+            specs = jax.tree.map(lambda sharding: sharding.spec, specs)
+        else:
+            variables = jax.eval_shape(lambda: module.init(KEY, X, method="prepare"))
+            jax.eval_shape(lambda v: module.apply(v, X, method="prepare"), variables)
+            specs = nn.get_partition_spec(variables)["params"]
+            assert specs["mechanisms"].pop("bias") == jax.P()
+    matrices = dict.fromkeys(
+        ("memory_kernel", "query_kernel", "location_kernel"), jax.P("in", "out")
+    )
+    others = {"v": jax.P("out"), "location_filters": jax.P(None, None, "out")}
+    assert specs == {"attention_kernel_0": jax.P("in", "out"), "mechanisms": matrices | others}
