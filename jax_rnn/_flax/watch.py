@@ -9,13 +9,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 
 from jax_rnn._types import PyTree
 
 T = TypeVar("T")
+Path: TypeAlias = tuple[object, ...]
 
 _KEY_ADVICE = "For noise, pass `key=` to the loop, and give the step's key to the module"
 
@@ -61,7 +62,7 @@ class _Watcher:
     def __init__(self) -> None:
         self._trace = sys.modules["flax.core.tracers"].current_trace
         self._of_step = self._trace()
-        self.before: dict[int, tuple[PyTree, list[jax.Array], dict[object, int]]] = {}
+        self.before: dict[int, tuple[PyTree, list[jax.Array], dict[Path, int]]] = {}
 
     def __call__(
         self, method: Callable[..., object], args: PyTree, kwargs: PyTree, context: PyTree
@@ -104,7 +105,7 @@ def _arrays(scope: PyTree) -> list[jax.Array]:
     return jax.tree.leaves(scope.variables())
 
 
-def _draws(counters: PyTree, path: tuple[object, ...] = ()) -> dict[object, int]:
+def _draws(counters: PyTree, path: Path = ()) -> dict[Path, int]:
     """How often each stream was drawn on, in each scope where it was."""
     if not isinstance(counters, dict):
         return {path: counters} if counters else {}
