@@ -115,7 +115,7 @@ def _run(
         parallel = functools.partial(_in_parallel, reverse)
         if implementation == "associative":
             return parallel(*arguments)
-        loop = functools.partial(_in_a_loop, reverse, implementation)
+        loop = functools.partial(_in_a_loop, reverse, time_axis, implementation)
         if implementation is not None or jax.export.is_symbolic_dim(b.shape[-2]):
             return loop(*arguments)
         return lax.platform_dependent(*arguments, cpu=loop, default=parallel)
@@ -146,6 +146,7 @@ def _shared_or_by_row(array: jax.Array | None, batch_shape: Shape) -> PyTree:
 
 def _in_a_loop(
     reverse: bool,
+    time_axis: int,
     implementation: Implementation,
     a: jax.Array,
     b: jax.Array,
@@ -170,12 +171,15 @@ def _in_a_loop(
         a = jnp.where(mask.any(-1)[..., None, None], a, 0)  # That of an empty row may be NaN.
     steady = parts(a[..., 0, :]) if is_steady else []
     inputs = [] if steady else parts(jnp.broadcast_to(a, b.shape)), parts(b)
+    axis = b.ndim - 2
+    # Back in the caller's layout, XLA cancels both moves and copies nothing.
+    inputs, mask, resets = time.move_axis((inputs, mask, resets), axis, time_axis)
     results = unroll(
-        cell, parts(start), inputs, mask=mask, resets=resets, batch_ndim=b.ndim - 2,
-        reverse=reverse, implementation=implementation,
+        cell, parts(start), inputs, mask=mask, resets=resets, batch_ndim=axis,
+        time_major=time_axis == 0, reverse=reverse, implementation=implementation,
     )  # fmt: skip
     final, outputs = (lax.complex(*h) if len(h) == 2 else h[0] for h in results)
-    return final, outputs
+    return final, time.move_axis(outputs, time_axis, axis)
 
 
 def _in_parallel(
