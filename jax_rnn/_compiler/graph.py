@@ -21,6 +21,7 @@ Op = Literal[
     "join",  # Its inputs, end to end.
     "permute",  # `detail` has the input's column for each of its own.
     "reduce",  # Of each of `width` equal parts of the input. `detail` is "sum", "max" or "min".
+    "fold",  # As "reduce", but of each column across the input's parts, which are `width` wide.
     "product",  # `detail` is a `Matrix`.
     # These two add up over all rows and steps, and are no node's input.
     "sum",
@@ -112,6 +113,11 @@ class Graph:
             found.append(Ref(node, int(flat[at]) - node.first_column, width, repeated))
             at += width
         return found
+
+    def breaks(self, columns: np.ndarray) -> int:
+        """How often a column is neither the one before it nor the next: the cost of gathering."""
+        steps = np.diff(columns.ravel())
+        return int(np.count_nonzero((steps != 0) & (steps != 1)))
 
     def gather(self, columns: np.ndarray) -> Ref:
         """The columns as one reference, which copies them unless they already lie so."""

@@ -156,6 +156,15 @@ def _within_a_row(
     batch, outer = len(left.batch), len(left.batch + left.free + right.free)
     a = np.expand_dims(a, tuple(range(batch + len(left.free), outer)))
     b = np.expand_dims(b, tuple(range(batch, batch + len(left.free))))
-    terms = builder.map(stock_equation(jax.lax.mul), [a, b], dtype)
+    # The terms are formed in the order in which the larger array lies, so that it needs no copy.
+    larger = max(a, b, key=np.size)
+    summed_first = [*range(batch), *range(outer, a.ndim), *range(batch, outer)]
+    order = min(
+        range(a.ndim), summed_first, key=lambda o: builder.graph.breaks(larger.transpose(o))
+    )
+    terms = builder.map(
+        stock_equation(jax.lax.mul), [a.transpose(order), b.transpose(order)], dtype
+    )
+    terms = terms.transpose(np.argsort(order))
     columns = builder.reduce("sum", terms, tuple(range(outer, terms.ndim)), dtype)
     return Rows(columns, tuple(left.batch.index(axis) for axis in pair[0].axes), dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation
-from jax_rnn._compiler.graph import MOST_COLUMNS, Graph, Node, Ref
+from jax_rnn._compiler.graph import MOST_COLUMNS, Graph, Node, Op, Ref
 from jax_rnn._compiler.shared import Shared
 from jax_rnn._types import Shape
 
@@ -141,8 +141,12 @@ class Builder:
         shape = tuple(view.shape[axis] for axis in kept)
         if math.prod(shape) == view.size:
             return view.reshape(shape)
-        source = self.graph.gather(view.transpose([*kept, *over]))
-        node = self.graph.add("reduce", [source], math.prod(shape), dtype, kind)
+        ways: dict[Op, np.ndarray] = {
+            "reduce": view.transpose([*kept, *over]),
+            "fold": view.transpose([*over, *kept]),
+        }
+        op = min(ways, key=lambda way: self.graph.breaks(ways[way]))
+        node = self.graph.add(op, [self.graph.gather(ways[op])], math.prod(shape), dtype, kind)
         return self.graph.columns(node.whole).reshape(shape)
 
     def total(self, node: Node, shape: Shape) -> Shared:

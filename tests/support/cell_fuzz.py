@@ -50,6 +50,10 @@ UNARY = [
     lambda x: jnp.pad(x[..., 1:], [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=0.5),
     lambda x: jnp.moveaxis(2 * jnp.moveaxis(x, -1, 0), 0, -1),
     lambda x: x + jnp.ones(x.shape) * 0.25,
+    lambda x: (
+        jnp.einsum("...i,...ij->...j", jnp.tanh(x), jnp.sin(x[..., None] + x[..., None, :] / 2))
+        / x.shape[-1]
+    ),
 ]
 BINARY = [
     *(jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.minimum, jnp.logaddexp),
@@ -57,6 +61,7 @@ BINARY = [
     lambda a, b: jnp.where((a > b) & jnp.isfinite(a), a, b),
     lambda a, b: jnp.stack([a, b], -2).mean(-2),
     lambda a, b: jnp.stack([a, b], -1).max(-1),
+    lambda a, b: jnp.stack([a, b, -a], -2).max(-2) + jnp.stack([a, b], -2).min(-2),
     lambda a, b: a * jnp.tanh(jnp.einsum("...i,...i->...", a, b))[..., None],
     lambda a, b: jnp.tanh(jnp.einsum("...i,...j->...ij", a, b)).mean(-1),
 ]
@@ -224,7 +229,7 @@ def arrays(drawn):
 
 
 def outcome(drawn, implementation):
-    """The values from inference and from training, and all gradients."""
+    """A compiled function that gives the values of inference and training, and all gradients."""
 
     def run(*arguments):
         values, pull_back = jax.vjp(call(drawn, implementation), *arguments)
@@ -234,12 +239,16 @@ def outcome(drawn, implementation):
         return (inferred, values), pull_back(cotangents)
 
     with jax.default_matmul_precision("highest"):
-        return jax.jit(run)(*arrays(drawn))
+        compiled = jax.jit(run).lower(*arrays(drawn)).compile()
+    return lambda: jax.device_get(compiled(*arrays(drawn)))
+
+
+def assert_outcome(got, expected):
+    for own, want, tolerance in zip(got, expected, TOLERANCES["float32"], strict=True):
+        assert_close(own, want, tolerance)
 
 
 def check(drawn, *implementations):
-    expected = outcome(drawn, "xla")
+    expected = outcome(drawn, "xla")()
     for implementation in implementations:
-        pairs = zip(outcome(drawn, implementation), expected, TOLERANCES["float32"], strict=True)
-        for got, want, tolerance in pairs:
-            assert_close(got, want, tolerance)
+        assert_outcome(outcome(drawn, implementation)(), expected)

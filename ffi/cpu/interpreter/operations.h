@@ -49,6 +49,7 @@
   X(pow, 2, Power(a, b))                                        \
   X(rem, 2, EachLane(fmodf, a, b))                              \
   X(round, 1, RoundAway(a))                                     \
+  X(round_to_bfloat16, 1, RoundToBfloat16(a))                   \
   X(round_to_even, 1, RoundToEven(a))                           \
   X(rsqrt, 1, 1.0f / Sqrt(a))                                   \
   X(select_n, 3, a != 0.0f ? c : b)                             \
@@ -80,6 +81,10 @@ enum Op : int {
   kReduceSum,
   kReduceMax,
   kReduceMin,
+  // The same across `extra` parts: to[i] reduces the i-th column of each.
+  kFoldSum,
+  kFoldMax,
+  kFoldMin,
   kAddUp,  // Adds each row of a, or of a times b, to the total `array`.
   // to = a matrix of `extra` rows, at `offset` in argument `array`, or its transpose there.
   kPack,
@@ -90,8 +95,8 @@ enum Op : int {
 };
 
 constexpr char kOtherOpNames[] =
-    "fused load store permute reduce_sum reduce_max reduce_min add_up pack pack_transposed "
-    "product outer";
+    "fused load store permute reduce_sum reduce_max reduce_min fold_sum fold_max fold_min add_up "
+    "pack pack_transposed product outer";
 
 }  // namespace jax_rnn
 

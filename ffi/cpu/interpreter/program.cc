@@ -81,7 +81,8 @@ class Checker {
         InArray(job_.results, width * extra, true);
         return Operands(0, extra, width, 0);
       default:
-        return Operands(width, width * extra, width * extra * optional * (in_.op == kReduceSum), 0);
+        const bool is_sum = in_.op == kReduceSum || in_.op == kFoldSum;
+        return Operands(width, width * extra, width * extra * optional * is_sum, 0);
     }
   }
 

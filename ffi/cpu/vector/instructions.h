@@ -151,6 +151,23 @@ void Reduce(const Routine& in, const Window& window) {
   }
 }
 
+template <int Kind>
+void Fold(const Routine& in, const Window& window) {
+  const int64_t width = in.width, count = in.extra;
+  for (int64_t r = 0; r < window.rows; ++r) {
+    float* const to = FirstRow(in.to, window) + r * in.to.stride;
+    const float* const a = FirstRow(in.from[0], window) + r * in.from[0].stride;
+    const float* const b = FirstRow(in.from[1], window) + r * in.from[1].stride;
+    auto term = [&](int64_t at) { return b ? Load(a + at) * Load(b + at) : Load(a + at); };
+    ForEachVector(width, [&](int64_t column, int64_t lanes) __attribute__((always_inline)) {
+      Vec total = term(column);
+      for (int64_t part = 1; part < count; ++part)
+        total = Combine<Kind>(total, term(part * width + column));
+      Store(to + column, total, lanes);
+    });
+  }
+}
+
 void AddUp(const Routine& in, const Window& window) {
   const float *const a = FirstRow(in.from[0], window), *const b = FirstRow(in.from[1], window);
   const int64_t rows = window.rows, a_stride = in.from[0].stride, b_stride = in.from[1].stride;
@@ -180,10 +197,17 @@ RoutineFunction RoutineFor(int op, int extra, int offset, bool repeats) {
     const auto pairs = std::make_integer_sequence<int, 12>();
     return repeats ? MapFor<true>(index, numbers, pairs) : MapFor<false>(index, numbers, pairs);
   }
-  static constexpr RoutineFunction others[] = {
-      // In the order of Op.
-      Transfer<false>,    Transfer<true>,     Permute, Reduce<kReduceSum>,
-      Reduce<kReduceMax>, Reduce<kReduceMin>, AddUp};
+  static constexpr RoutineFunction others[] = {// In the order of Op.
+                                               Transfer<false>,
+                                               Transfer<true>,
+                                               Permute,
+                                               Reduce<kReduceSum>,
+                                               Reduce<kReduceMax>,
+                                               Reduce<kReduceMin>,
+                                               Fold<kReduceSum>,
+                                               Fold<kReduceMax>,
+                                               Fold<kReduceMin>,
+                                               AddUp};
   return others[op - kLoad];
 }
 

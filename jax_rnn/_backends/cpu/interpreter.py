@@ -1,6 +1,7 @@
 """Runs a pass on the vector interpreter in `ffi/cpu/interpreter`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends.cpu import program, runtime
@@ -16,6 +17,9 @@ from jax_rnn._types import PyTree
 
 _RENAMED = ("add_any", "convert_element_type", "square")  # `tasks` gives these other operations.
 _SMALL_STEP = 512  # The most floats in the carry's widest array, over all rows.
+# The interpreter's vectors run along a row, where XLA's also run across rows.
+_NARROW, _FEW_WEIGHTS = 8, 256
+_FEWEST_USES = 4  # Rows times steps.
 
 
 def _instructions(node: Node) -> int:
@@ -25,7 +29,7 @@ def _instructions(node: Node) -> int:
 
 
 class Interpreter(CompiledKernel):
-    """It holds booleans as 0 and 1."""
+    """It holds everything as float32: booleans as 0 and 1, and bfloat16 by rounding."""
 
     name = "cpu"
     platform = "cpu"
@@ -34,7 +38,7 @@ class Interpreter(CompiledKernel):
     @classmethod
     def abilities(cls) -> Abilities:
         maps = rules.ELEMENTWISE & {*runtime.operations(), *_RENAMED}
-        return Abilities(maps, lambda dtype: dtype in (np.float32, bool))
+        return Abilities(maps, lambda dtype: dtype in (np.float32, jnp.bfloat16, bool))
 
     def prepare(self, one: Pass, other: Pass | None = None) -> None:
         for own in filter(None, (one, other)):
@@ -45,6 +49,15 @@ class Interpreter(CompiledKernel):
         count = sum(map(_instructions, self.inference.nodes()))
         isa = runtime.instruction_set()
         return f"the cell compiled to {count} operations, in float32 with {isa} instructions"
+
+    def slower(self, rows: int, steps: int) -> str | None:
+        nodes = self.inference.nodes()
+        weights = sum(node.width * node.detail.depth for node in nodes if node.op == "product")
+        if weights <= _FEW_WEIGHTS and max(node.width for node in nodes) <= _NARROW:
+            return "the cell is too narrow to gain from being compiled"
+        if weights and rows * steps < _FEWEST_USES:
+            return "packing the weights would take longer than so few steps"
+        return None
 
     def residual_types(self, call: Settings, steps: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         width = sum(node.width for node in self.training.forward.saves)
@@ -98,8 +111,11 @@ class Interpreter(CompiledKernel):
         )
         found = dict(zip(targets, values, strict=True))
         return Ran(
-            [found[Place("carry", number)] for number in range(len(one.carry))],
-            [in_memory_order(found[Place("outputs", n)]) for n in range(len(one.outputs))],
+            [found[Place("carry", n)].astype(node.dtype) for n, node in enumerate(one.carry)],
+            [
+                in_memory_order(found[Place("outputs", n)]).astype(ref.node.dtype)
+                for n, ref in enumerate(one.outputs)
+            ],
             (found[Place("saved", 0)],) if one.saves else (),
-            {node: found[node] for node in one.totals},
+            {node: found[node].astype(node.dtype) for node in one.totals},
         )

@@ -8,6 +8,7 @@ import enum
 import itertools
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends.cpu import runtime
@@ -15,6 +16,9 @@ from jax_rnn._backends.cpu.tasks import Section, Task, tasks_of
 from jax_rnn._compiler.graph import Node, Ref
 from jax_rnn._compiler.passes import Pass, Place
 from jax_rnn._compiler.shared import Shared
+
+_ACROSS_COLUMNS = ("permute", "reduce", "fold")
+_EXACT = ("load", "join", "permute", "select_n")
 
 
 class _Rows(enum.IntEnum):
@@ -142,10 +146,7 @@ class _Assembler:
             self.tasks[n].phase[0] != Section.STEP for n in touches[maker.node]
         ):
             return False
-        is_elementwise = not maker.is_product and maker.op.split("_")[0] not in (
-            "permute",
-            "reduce",
-        )
+        is_elementwise = not (maker.is_product or maker.op.startswith(_ACROSS_COLUMNS))
         in_place = is_elementwise and all(r.node is not old or r == old.whole for r in maker.refs)
         return max(touches[old], default=-1) < self.tasks.index(maker) + in_place
 
@@ -207,7 +208,7 @@ class _Assembler:
             where = {"extra": task.refs[0].width, "offset": len(self.tables)}
             self._emit(section, "permute", width, target, *sources, **where)
             self.tables += task.detail.tolist()
-        elif task.op.startswith("reduce"):
+        elif task.op.startswith(("reduce", "fold")):
             self._emit(section, task.op, width, target, *sources, extra=task.refs[0].width // width)
         elif task.op == "add_up":
             self._emit(section, task.op, width, target, *sources, array=self._result(task.detail))
@@ -223,6 +224,8 @@ class _Assembler:
         else:
             extra, offset = task.detail or (0, 0)
             self._emit(section, task.op, width, target, *sources, extra=extra, offset=offset)
+        if task.node and task.node.dtype == jnp.bfloat16 and task.op not in _EXACT:
+            self._emit(section, "round_to_bfloat16", width, target, target)
 
     def _write_product(self, task: Task, target: _Operand, sources: list[_Operand]) -> None:
         matrix = task.detail

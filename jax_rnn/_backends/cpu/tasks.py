@@ -29,6 +29,7 @@ Phase: TypeAlias = tuple[Section, int]  # Products have odd numbers, and runs ev
 
 _FUSED = {"add": 0, "add_any": 0, "sub": 1, "mul": 2}  # As in ffi/cpu/vector/instructions.h.
 _SUBTRACTED_FROM = 3
+_SUMS = ("reduce_sum", "fold_sum", "add_up")  # These can multiply two operands first.
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,8 +84,8 @@ def _task(one: Pass, node: Node) -> Task:
         return Task("load", node, [], (Place("saved", 0), _saved_column(one.loads, node)))
     if node.op == "input":
         return Task("load", node, [], (node.detail, 0))
-    if node.op == "reduce":
-        return Task(f"reduce_{node.detail}", node, refs)
+    if node.op in ("reduce", "fold"):
+        return Task(f"{node.op}_{node.detail}", node, refs)
     if node.op in ("sum", "outer"):
         return Task("add_up" if node.op == "sum" else "outer", None, refs, node)
     if node.op != "map":
@@ -119,7 +120,7 @@ def _fuse(made: dict[Node, Task], uses: dict[Node, int], reached: set[Node]) -> 
                     del made[ref.node]
                     break
     for task in list(made.values()):
-        if task.op in ("reduce_sum", "add_up") and (product := inner(task.refs[0], "mul")):
+        if task.op in _SUMS and (product := inner(task.refs[0], "mul")):
             if not any(ref.repeated for ref in product.refs):
                 del made[task.refs[0].node]
                 task.refs = product.refs

@@ -22,6 +22,7 @@ from jax_rnn._transforms import groups
 from jax_rnn._types import PyTree
 
 _BY_STEP = ("inputs", "d_outputs")
+_NOT_FUSED = ("product", "reduce", "fold")
 _REDUCERS = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
@@ -44,7 +45,7 @@ def _schedule(one: Pass) -> _Schedule:
             by_type[node.dtype].append(node)
 
     def is_hoisted(node: Node) -> bool:
-        return node not in reached and node.op in ("product", "reduce") and node not in one.loads
+        return node not in reached and node.op in _NOT_FUSED and node not in one.loads
 
     stops = set(filter(is_hoisted, nodes)) | set(one.loads)
     in_loop = ordered((ref.node for ref in one.new_carry), stops.__contains__)
@@ -198,6 +199,8 @@ class _Values:
             return jnp.take(arrays[0], node.detail, axis=-1, mode="clip")
         if node.op == "reduce":
             return _REDUCERS[node.detail](arrays[0].reshape(*leading, node.width, -1), axis=-1)
+        if node.op == "fold":
+            return _REDUCERS[node.detail](arrays[0].reshape(*leading, -1, node.width), axis=-2)
         matrix, weights = node.detail, self._evaluate(node.detail.upright)
         if matrix.blocks == 1:
             return _dot(

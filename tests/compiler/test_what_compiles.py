@@ -1,0 +1,159 @@
+"""What is compiled, what runs as the scan, and what `explain_unroll` says of it."""
+
+import functools
+
+import cell_fuzz
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+from rnn_cases import TOLERANCES, assert_close
+
+import jax_rnn
+from jax_rnn._compiler import pipeline
+
+RNG = np.random.default_rng(0)
+W, H, X = (np.float32(RNG.normal(0, 0.5, shape)) for shape in [(4, 4), (4, 4), (4, 4, 4)])
+EMITTERS = pytest.mark.parametrize("emitter", ["cpu", "hoisted"])
+GRADIENT = TOLERANCES["float32"][1]
+
+
+def with_operation(operation):
+    def cell(w, h, x):
+        h = jnp.tanh(operation(h @ w + x))
+        return h, h
+
+    return cell
+
+
+def gradients(cell, implementation, inputs=X, **options):
+    def loss(w, h, x):
+        step = functools.partial(cell, w)
+        results = jax_rnn.unroll(step, h, x, implementation=implementation, **options)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results))
+
+    return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(W, H, inputs)
+
+
+def explain(cell, implementation=None, inputs=X):
+    step = functools.partial(cell, W)
+    return jax_rnn.explain_unroll(step, H, inputs, implementation=implementation)
+
+
+def assert_compiled(cell, emitter, **options):
+    line = explain(cell, emitter)
+    assert line.startswith(emitter) and "the scan's" not in line
+    assert_close(gradients(cell, emitter, **options), gradients(cell, "xla", **options), GRADIENT)
+
+
+ACTIVATIONS = """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid
+    log_softmax mish relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus
+    sparse_sigmoid squareplus standardize tanh"""
+
+
+@EMITTERS
+def test_all_activations_of_jax_nn_compile(emitter):
+    def together(x):
+        terms = [getattr(nn, name)(x) for name in ACTIVATIONS.split()]
+        return (
+            sum(jnp.tile(t, (1, 4 // t.shape[1])) for t in terms) / 16 + nn.logsumexp(x, 1)[:, None]
+        )
+
+    assert_compiled(with_operation(together), emitter)
+
+
+@EMITTERS
+def test_custom_gradients_compile_and_keep_their_meaning(emitter):
+    def operation(x):
+        return cell_fuzz.clip_gradient(x) + cell_fuzz.steep(x) * lax.stop_gradient(x)
+
+    assert_compiled(with_operation(operation), emitter)
+
+
+@EMITTERS
+def test_a_rule_on_a_weights_gradient_acts_at_each_step(emitter):
+    def cell(w, h, x):
+        return with_operation(jnp.sin)(cell_fuzz.clip_gradient(w), h, x)
+
+    got = gradients(cell, emitter)
+    assert np.abs(got[1][0]).max() > 0.11  # Clipping the sum would leave 0.1.
+    assert_close(got, gradients(cell, "xla"), GRADIENT)
+    assert "gradients are the scan's" in explain(cell, emitter)
+
+
+@EMITTERS
+def test_jax_rnn_step_compiles_inside_a_cell(emitter):
+    spec = jax_rnn.GRUSpec(4, 4)
+    params = jax_rnn.init(jax.random.key(0), spec)
+
+    def cell(w, h, x):
+        (h,), y = jax_rnn.step(spec, params, (h,), x @ w)
+        return h, y
+
+    assert_compiled(cell, emitter, resets=X[..., 0] > 0.3)
+
+
+@pytest.mark.parametrize(
+    "operation, cause",
+    [
+        (lambda x: x - x.mean(0), "`reduce_sum` at .* mixes the rows"),
+        (lambda x: x.T, "mixes the rows"),
+        (lambda x: jnp.sort(x), r"`sort` at .*test_what_compiles.py:\d+"),
+        (lambda x: jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1) + x, "`argmax`"),
+        (lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x), "`scan`"),
+        (lambda x: functools.reduce(lambda y, _: lax.sin(y), range(4100), x), "4096 operations"),
+    ],
+)
+def test_what_cannot_be_compiled_is_named_and_runs_as_the_scan(operation, cause):
+    cell = with_operation(operation)
+    assert explain(cell).startswith("xla: the scan, because")
+    for emitter in ("cpu", "hoisted"):
+        with pytest.raises(ValueError, match=f'"{emitter}" cannot run this call: .*{cause}'):
+            jax_rnn.unroll(functools.partial(cell, W), H, X, implementation=emitter)
+    if "4096" not in cause:
+        jax.tree.map(np.testing.assert_array_equal, gradients(cell, None), gradients(cell, "xla"))
+
+
+def test_effects_run_once_a_step_and_in_order():
+    seen = []
+
+    def cell(total, x):
+        jax.debug.callback(lambda value: seen.append(float(value[0])), total, ordered=True)
+        return total + x, total
+
+    jax_rnn.unroll(cell, jnp.zeros(1), jnp.array([[1.0, 2.0, 3.0]]))
+    jax.effects_barrier()
+    assert seen == [0, 1, 3]
+
+
+@EMITTERS
+def test_an_eager_call_sees_weights_that_have_changed(emitter):
+    weights = {"w": W}
+
+    def cell(h, x):
+        return with_operation(jnp.sin)(weights["w"], h, x)
+
+    for weights["w"] in (W, 2 * W):  # noqa: B020
+        got, want = (jax_rnn.unroll(cell, H, X, implementation=n) for n in (emitter, "xla"))
+        assert_close(got, want)
+
+
+@EMITTERS
+def test_work_outside_the_loop_is_done_in_chunks_past_its_memory(emitter, monkeypatch):
+    def cell(w, h, x):
+        h = jnp.tanh(h @ w + jnp.sort(x))
+        return h, jnp.sort(jnp.tile(h, 50) * jnp.arange(200))[:, 120] / 100
+
+    def most_floats():
+        step, x = functools.partial(cell, W), jnp.zeros((4, 300, 4))
+        run = jax.jit(lambda x: jax_rnn.unroll(step, H, x, implementation=emitter))
+        return run.lower(x).compile().memory_analysis().temp_size_in_bytes // 4
+
+    assert most_floats() >= 4 * 300 * 200
+    monkeypatch.setattr(pipeline, "_SPARE_BYTES", 20_000)
+    jax.clear_caches()
+    assert most_floats() < 4 * 30 * 200
+    inputs = np.tile(X, (1, 3, 1))[:, :11]
+    options = {"inputs": inputs, "seq_lengths": [11, 3, 0, 7], "reverse": True}
+    assert_close(gradients(cell, emitter, **options), gradients(cell, "xla", **options), GRADIENT)
