@@ -13,7 +13,7 @@ SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
 OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step unroll
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
-	test-optimized bench bench-cells bench-features bench-flax bench-memory bench-containers \
+	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-containers \
 	notebooks soak test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
@@ -64,6 +64,12 @@ bench: .venv-peers/.notebooks
 
 bench-features: .venv/.package
 	$(BIN)/python benchmarks/features.py $(ARGS)
+
+bench-compiler: .venv/.package
+	$(BIN)/python benchmarks/compiler.py $(ARGS)
+
+bench-options: .venv/.package
+	$(BIN)/python benchmarks/options.py $(ARGS)
 
 bench-cells: .venv/.package
 	$(BIN)/python benchmarks/newer_cells.py $(ARGS)

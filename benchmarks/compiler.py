@@ -1,4 +1,4 @@
-"""`unroll` against the user's own `lax.scan`: time, memory and compiling, in float32 with resets."""
+"""`unroll` against the user's own `lax.scan`: time, memory and compiling. Float32, with resets."""
 
 import argparse
 import functools
@@ -13,6 +13,7 @@ import cell_zoo
 import jax
 import numpy as np
 import timing
+from contestant import gradient_of
 
 import jax_rnn
 from jax_rnn._types import Implementation
@@ -21,14 +22,11 @@ SHAPES = ((4, 400, 16, 32), (64, 64, 64, 128), (32, 100, 64, 256))  # Rows, step
 MEASURES = ("speed-up", "memory", "compiling")
 
 
-def _unroll(cell: cell_zoo.Cell, implementation: Implementation, params: Any, *steps: Any) -> Any:
+def unrolled(cell: cell_zoo.Cell, implementation: Implementation, params: Any, *steps: Any) -> Any:
+    """`cell_zoo.own_scan` by `unroll`."""
     step, (inputs, resets) = functools.partial(cell.step, params), steps
     options: Any = {"resets": resets, "time_major": True, "implementation": implementation}
     return jax_rnn.unroll(step, cell.carry, inputs, **options)[1]
-
-
-def _gradient(run: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.grad(lambda *arguments: (run(*arguments) ** 2).sum())
 
 
 def _compare(ways: dict[str, Callable[..., Any]], arguments: Any, rounds: int) -> list[float]:
@@ -67,9 +65,9 @@ def main() -> None:
             arguments = cell.params, x, rng.random((steps, rows)) < 0.02
             ways: dict[str, Callable[..., Any]] = {
                 "scan": functools.partial(cell_zoo.own_scan, cell),
-                "ours": functools.partial(_unroll, cell, options.implementation),
+                "ours": functools.partial(unrolled, cell, options.implementation),
             }
-            gradients = {name: _gradient(run) for name, run in ways.items()}
+            gradients = {name: gradient_of(run) for name, run in ways.items()}
             figures = [
                 f for own in (ways, gradients) for f in _compare(own, arguments, options.rounds)
             ]
@@ -78,12 +76,9 @@ def main() -> None:
             records.append(
                 {"cell": make.__name__, "shape": shape} | dict(zip(columns, figures, strict=True))
             )
-    for title, summary in (
-        ("Geometric mean", statistics.geometric_mean),
-        ("Least", min),
-        ("Most", max),
-    ):
-        timing.print_row([title, "", *(summary([r[name] for r in records]) for name in columns)])  # type: ignore[operator]
+    summaries: Any = {"Geometric mean": statistics.geometric_mean, "Least": min, "Most": max}
+    for title, summary in summaries.items():
+        timing.print_row([title, "", *(summary([r[name] for r in records]) for name in columns)])
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(records))

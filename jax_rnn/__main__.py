@@ -10,8 +10,9 @@ import jaxlib
 import numpy as np
 
 import jax_rnn
-from jax_rnn._backends import cpu, cudnn
+from jax_rnn._backends import cpu, table
 from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._compiler.emitter import Emitter
 
 __all__: list[str] = []
 
@@ -21,6 +22,7 @@ _SPECS: tuple[jax_rnn.Spec, ...] = (
     jax_rnn.GRUSpec(5, 19, 2),
     jax_rnn.ElmanSpec(5, 19),
 )
+_COMPILED = jax_rnn.GRUSpec(5, 19, reset_after=False)  # No hand-written kernel has it.
 
 
 def _difference(spec: jax_rnn.Spec, implementation: Any) -> float:
@@ -44,8 +46,9 @@ def _difference(spec: jax_rnn.Spec, implementation: Any) -> float:
     return float(np.max([abs(got - want).max() / max(1, abs(want).max()) for got, want in pairs]))
 
 
-def _report(kernel: LayerKernel) -> tuple[bool, str]:
-    """Whether nothing is wrong with the kernel, and its state in words."""
+def _report(kernel: LayerKernel | Emitter) -> tuple[bool, str]:
+    """Whether nothing is wrong with a kernel or an emitter, and its state in words."""
+    specs = _SPECS if isinstance(kernel, LayerKernel) else [_COMPILED]
     try:
         device = jax.devices(kernel.platform)[0]
     except RuntimeError:
@@ -54,7 +57,7 @@ def _report(kernel: LayerKernel) -> tuple[bool, str]:
         if reason := kernel.unavailable():
             return True, f"unavailable, so the scan runs instead: {reason}"
         with jax.default_device(device):
-            worst = float(np.max([_difference(spec, kernel.name) for spec in _SPECS]))
+            worst = float(np.max([_difference(spec, kernel.name) for spec in specs]))
     except (ValueError, jax.errors.JaxRuntimeError) as error:
         return False, f"FAILED: {error}"
     if not worst <= _TOLERANCE:
@@ -77,10 +80,12 @@ def _main() -> int:
         return 1
     print("xla: ok: the definition, on every platform")
     all_well = True
-    for kernel in (cpu.KERNEL, cudnn.KERNEL):
-        well, state = _report(kernel)
-        print(f"{kernel.name}: {state}", flush=True)
-        all_well &= well
+    for backend in table.BACKENDS:
+        for part, title in ((backend.KERNEL, ""), (backend.EMITTER, ", compiled cells")):
+            if part is not None:
+                well, state = _report(part)
+                print(f"{part.name}{title}: {state}", flush=True)
+                all_well &= well
     return 0 if all_well else 1
 
 

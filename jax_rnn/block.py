@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_array, as_float_array
 from jax_rnn._params import CellParams
+from jax_rnn._rows import at_least_float32
+from jax_rnn._serializable import serializable
 from jax_rnn._sharding import zeros_for
 from jax_rnn._spec import GRUSpec, LSTMSpec, as_flag, as_number
 from jax_rnn._types import Shape, StepFn
@@ -21,6 +23,7 @@ from jax_rnn.cells import gru_gates, lstm_gates
 __all__ = ["GRUBlockOutputs", "LSTMBlockOutputs", "block_lstm", "gru_block_cell", "lstm_block_cell"]
 
 
+@serializable
 class LSTMBlockOutputs(NamedTuple):
     """All that the block LSTM computes, each `[batch, H]` or `[time, batch, H]`.
 
@@ -43,6 +46,7 @@ class LSTMBlockOutputs(NamedTuple):
     h: Array
 
 
+@serializable
 class GRUBlockOutputs(NamedTuple):
     """All that the block GRU computes, each `[batch, H]`.
 
@@ -192,7 +196,7 @@ def gru_block_cell(
         _as_operand("b_c", b_c, (units,), x),
     )
     dtype = jnp.result_type(x, *arrays)
-    x, h, w_ru, w_c, b_ru, b_c = _cast((x, *arrays), jnp.promote_types(dtype, jnp.float32))
+    x, h, w_ru, w_c, b_ru, b_c = _cast((x, *arrays), at_least_float32(dtype))
     w_x, w_h = jnp.split(jnp.concatenate([w_ru, w_c], 1), [width])
     from_x = x @ w_x + jnp.concatenate([b_ru, b_c])[None]
     spec = GRUSpec(width, units, reset_after=False)
@@ -223,7 +227,7 @@ def _lstm(
         cell_clip = None
     spec = LSTMSpec(width, units, forget_bias=forget_bias, cell_clip=cell_clip)
     dtype = jnp.result_type(x, w, b, *given.values(), *diagonals)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = at_least_float32(dtype)
     w, b, peephole = _cast((w, b, jnp.stack(diagonals) if diagonals else None), wide)
 
     def cell(carry: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], LSTMBlockOutputs]:

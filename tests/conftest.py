@@ -38,11 +38,11 @@ def _cudnn_device():
 def implementation(request):
     """Each implementation's name, with a device that runs it as the default device.
 
-    Nothing is skipped, so a missing kernel fails its tests. `rnn_cases.on` narrows the list.
+    Nothing is skipped, so a missing kernel fails its tests. `rnn_cases.on` changes the list.
     """
     if request.param == "cudnn":
         device = _cudnn_device()
     else:
-        device = jax.devices(None if request.param == "xla" else "cpu")[0]
+        device = jax.devices(None if request.param in ("xla", "hoisted") else "cpu")[0]
     with jax.default_device(device), jax.default_matmul_precision("highest"):
         yield request.param

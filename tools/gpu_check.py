@@ -228,12 +228,13 @@ def run_stages(check: Check) -> None:
         return
 
     half = max(1, min(8, CORES // 2))
-    contract = suite("Contract suite", "tests/contract", "-k", "cudnn", workers=half)
+    contract = suite("Contract suite", "tests/contract", "-k", "cudnn or hoisted", workers=half)
     check.run(contract, *DEFAULTS, *PROBES, deadline=CHECKED_BY, at_once=half + 1)
 
     # Timings have the GPU to themselves.
     tiny = ("--tiny",) * check.rehearse
     check.run(Step("Beside the peers", ("benchmarks/gpu.py", *tiny)), deadline=PEERS_BY)
+    check.run(Step("The hoisted scan", ("benchmarks/gpu_hoisted.py", *tiny)), deadline=PEERS_BY)
     check.finish_stopped(PEERS_BY)
     algorithms = Step("Algorithms", ("benchmarks/gpu_algorithms.py", *tiny))
     tuned = Step("Beside a tuned Flax", ("benchmarks/gpu_flax.py", *tiny))

@@ -1,6 +1,7 @@
 """Long checks of the CPU kernel, each in a process of its own. Linux only.
 
     cases      Drawn calls against the NumPy reference, under AddressSanitizer and UBSan.
+    cells      Drawn cells on the interpreter against the scan, under the same sanitizers.
     training   Many training steps, over which resident memory must stay flat.
     huge       One call whose output has more than 2**31 elements. It needs 10 GB.
 
@@ -26,10 +27,11 @@ from jax_rnn._backends import cpu, library
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
 
+import cell_fuzz  # noqa: E402
 import rnn_cases  # noqa: E402
 import rnn_fuzz  # noqa: E402
 
-CHECKS = ("cases", "training", "huge")
+CHECKS = ("cases", "cells", "training", "huge")
 CASES_A_LAYOUT = 50  # Compiling costs as much as this many calls.
 # The most rows, steps and features of a layout, and how many small cases one of its cases costs.
 REACHES = [((14, 18, 70), 1)] * 7 + [((150, 3, 20), 10), ((3, 400, 20), 10), ((4, 20, 400), 10)]
@@ -60,12 +62,33 @@ def sanitized_environment() -> dict[str, str]:
     }
 
 
+def prepare_sanitized_run() -> None:
+    if not hasattr(library.load("cpu"), "__asan_init"):
+        sys.exit("the kernel that was loaded has no sanitizers")
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
+
+
+def check_cells(count: int, seed: int) -> str:
+    """Draws cells, and runs each on every instruction set, with a drawn number of threads."""
+    prepare_sanitized_run()
+    rng = random.Random(seed)
+    for _ in range(cells := count // CASES_A_LAYOUT):
+        drawn = cell_fuzz.draw(own := rng.getrandbits(30), rng.choice([None, "inputs", "outputs"]))
+        run, expected = cell_fuzz.outcome(drawn, "cpu"), cell_fuzz.outcome(drawn, "xla")()
+        for isa in cpu.instruction_sets():
+            with cpu.forced(isa, threads := rng.randint(1, 8)):
+                try:
+                    cell_fuzz.assert_outcome(run(), expected)
+                except AssertionError as error:
+                    error.add_note(f"cell {own} of {seed=}: {isa=}, {threads=}")
+                    raise
+        jax.clear_caches()
+    return f"{cells:,} cells agree, in values and gradients"
+
+
 def check_cases(count: int, seed: int) -> str:
     """Draws layouts, and for each of them numbers, masks, instruction sets and splits."""
-    import conftest  # noqa: F401  Its settings make compiling several times faster.
-
-    if not hasattr(library.load("cpu"), "__asan_init"):
-        sys.exit("cases: the kernel that was loaded has no sanitizers")
+    prepare_sanitized_run()
     rng, done, layouts, with_gradients = random.Random(seed), 0, 0, 0
     while done < count:
         largest, cost = rng.choice(REACHES)
@@ -161,6 +184,7 @@ def main() -> None:
         start = time.process_time()
         report = {
             "cases": lambda: check_cases(args.count, args.seed),
+            "cells": lambda: check_cells(args.count, args.seed),
             "training": lambda: check_training(args.count, args.seed),
             "huge": lambda: check_huge(args.seed),
         }[args.only]()
@@ -171,7 +195,7 @@ def main() -> None:
     for check in [args.only] if args.only else CHECKS:
         print(f"{check}: running", flush=True)
         variables = os.environ | {"JAX_PLATFORMS": "cpu", "OPENBLAS_NUM_THREADS": "1"}
-        if check == "cases":
+        if check in ("cases", "cells"):
             variables |= sanitized_environment()
         command = [sys.executable, __file__, *sys.argv[1:], "--only", check, "--child"]
         if subprocess.run(command, env=variables).returncode:

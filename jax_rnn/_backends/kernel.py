@@ -14,6 +14,7 @@ from jax_rnn._engine.call import Call
 from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
 from jax_rnn._flat import from_flat, params_size
 from jax_rnn._params import Carry, Params
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec
 from jax_rnn._state import build_carry
 from jax_rnn._transforms import autodiff
@@ -70,7 +71,7 @@ class LayerKernel(Kernel[Call]):
 
     def define(self, call: Call, operands: Operands) -> Results:
         given = operands.inputs.dtype
-        wide = jnp.promote_types(given, jnp.float32)
+        wide = at_least_float32(given)
         weights, inputs, carry, mask, restarts, fixed = cast_floats(operands, wide)
         cells = Cells(self.unpack(call.spec, weights), fixed or ())
         final, outputs = layers.layer_by_layer(

@@ -13,6 +13,7 @@ from jax.nn import initializers
 from jax_rnn._cells.protocol import Cell, Linear, cell_of
 from jax_rnn._checks import as_float_array, check_initializer
 from jax_rnn._params import CellParams, Initializer, LSTMCarry
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import GatedSpec
 from jax_rnn._types import Activation, PyTree, Shape, StepFn
 
@@ -108,7 +109,7 @@ class GatedCell(Cell[GatedSpecT]):
             name, count = _DRAWN_BY[field], 1 if field == "w_hr" else self.spec.num_gates
             gate_shape = (*shape[1:], shape[0] // count)
             keys = jax.random.split(jax.random.fold_in(key, CellParams._fields.index(field)), count)
-            wide = jnp.promote_types(dtype, jnp.float32)
+            wide = at_least_float32(dtype)
             gates = [chosen[name](gate_key, gate_shape, wide) for gate_key in keys]
             if np.shape(gates[0]) != gate_shape:
                 raise ValueError(

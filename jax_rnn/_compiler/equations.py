@@ -95,7 +95,7 @@ def flatten(
 
         def read(atom: Any) -> Var:
             if isinstance(atom, core.Literal):
-                return Var(atom.aval, np.asarray(atom.val, atom.aval.dtype))
+                return Var(atom.aval, np.asarray(atom.val, _compat.type_of(atom.aval).dtype))
             return known[atom]
 
         is_users = outer is None or not _compat.is_from_jax(jaxpr.debug_info)

@@ -1,4 +1,4 @@
-"""What a step does to one row: a graph of vectors, which knows nothing of how many rows there are."""
+"""What a step does to one row: a graph of vectors, which does not know how many rows there are."""
 
 import bisect
 import dataclasses
@@ -101,7 +101,7 @@ class Graph:
 
     def runs(self, columns: np.ndarray, most: int) -> list[Ref] | None:
         """The columns as a few references, or None if that takes more than `most`."""
-        flat, found, at = columns.ravel(), [], 0
+        flat, found, at = columns.ravel(), list[Ref](), 0
         steps = np.diff(flat)
         while at < len(flat):
             if len(found) == most:

@@ -65,7 +65,7 @@ class CompiledKernel(Kernel[Settings]):
 
     @abc.abstractmethod
     def run(self, call: Settings, one: Pass, arrays: dict[str, PyTree], mask: PyTree) -> Ran:
-        """Runs a pass on arrays by their `Place.kind`. It is the backward one if it has `d_carry`."""
+        """Runs a pass on arrays by their `Place.kind`. Only the backward one has `d_carry`."""
 
     @abc.abstractmethod
     def describe(self) -> str:

@@ -144,10 +144,12 @@ def training(core: Core, moving: Gradients, abilities: Abilities) -> Training:
     def both_passes(arrays: dict[str, list[jax.Array]]) -> PyTree:
         def of_moving(parts: Gradients) -> PyTree:
             given = {kind: iter(part) for kind, part in parts._asdict().items()}
-            return step(Gradients(*(
-                [next(given[kind]) if moves else a for a, moves in zip(arrays[kind], flags, strict=True)]
-                for kind, flags in moving._asdict().items()
-            )))  # fmt: skip
+
+            def merged(kind: str, flags: tuple[bool, ...]) -> list[jax.Array]:
+                pairs = zip(arrays[kind], flags, strict=True)
+                return [next(given[kind]) if moves else array for array, moves in pairs]
+
+            return step(Gradients(*map(merged, Gradients._fields, moving)))
 
         parts = (
             itertools.compress(arrays[kind], flags) for kind, flags in moving._asdict().items()
@@ -195,7 +197,7 @@ def _totals_in(value: Shared) -> list[Node]:
 def _narrow_products(backward: Pass, graph: Graph) -> None:
     """Drops the columns that nothing reads, such as those for x in the gradient of `[x, h] @ w`."""
     nodes = backward.nodes()
-    used = collections.defaultdict(list)
+    used: dict[Node, list[int]] = collections.defaultdict(list)
     for ref in (*backward.new_carry, *backward.outputs, *(r for n in nodes for r in n.inputs)):
         used[ref.node] += [ref.start, ref.start + (1 if ref.repeated else ref.width)]
     narrowed: dict[Node, tuple[Node, int]] = {}

@@ -1,4 +1,4 @@
-"""From a traced loop to a function that runs it: XLA's work before and after, and a kernel between."""
+"""From a traced loop to a function that runs it: XLA's work on both sides of a kernel."""
 
 import dataclasses
 import functools
@@ -86,7 +86,7 @@ def _split_step(kind: type[CompiledKernel], loop: Loop, arrays: Arrays, skips: b
         return guarded_step(functools.partial(loop.cell, arrays.constants), *arrays[1:])
 
     steps = arrays.steps._replace(real=None) if skips else arrays.steps
-    types = jax.tree.map(jax.typeof, arrays._replace(steps=None))._replace(
+    types = jax.tree.map(jax.typeof, arrays)._replace(
         steps=jax.tree.map(lambda leaf: type_without_axis(leaf, len(loop.batch_shape)), steps)
     )
     closed, result_types = jax.make_jaxpr(step, return_shape=True)(types)

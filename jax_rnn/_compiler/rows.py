@@ -101,7 +101,9 @@ class Builder:
             key = np.float64(value.literal).tobytes()
             node = self.graph.add("literal", [], 1, value.dtype, value.literal, key)
         else:
-            node = self.graph.add("shared", [], *value.distinct.shape, value.dtype, value.distinct)
+            node = self.graph.add(
+                "shared", [], value.distinct.shape[0], value.dtype, value.distinct
+            )
         distinct = [1 if value.is_uniform(axis) else size for axis, size in enumerate(shape)]
         columns = np.broadcast_to(self.graph.columns(node.whole).reshape(distinct), shape)
         return Rows(columns, axes, node.dtype)

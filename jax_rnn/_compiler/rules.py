@@ -35,10 +35,10 @@ def apply(
     """The equation's results. `maps` are the elementwise operations that the emitter has."""
     if equation.has_rule:
         arguments = [Var(var.aval) for var in equation.inputs]
-        inner, results = equations.flatten(
+        inner, outputs = equations.flatten(
             equation.params["call_jaxpr"], arguments, keep_rules=False, source=equation.source
         )
-        return run(builder, inner, dict(zip(arguments, values, strict=True)), results, maps)
+        return run(builder, inner, dict(zip(arguments, values, strict=True)), outputs, maps)
     try:
         results = _apply(builder, equation, values, maps)
     except Unsupported as error:
@@ -225,6 +225,7 @@ def _shared_results(equation: Equation, values: Sequence[Shared]) -> list[Value]
     if is_flip and values[0].transposed is not None:
         return [values[0].transposed]
     all_results = Shared((), np.dtype(bool), equation.run_anywhere, values)
+    literals = {value.literal for value in values}
     results: list[Value] = []
     for index, var in enumerate(equation.outputs):
         result = Shared(
@@ -240,11 +241,11 @@ def _shared_results(equation: Equation, values: Sequence[Shared]) -> list[Value]
         if name == "broadcast_in_dim":
             places = list(equation.params["broadcast_dimensions"])
             result.compact = values[0] if places == sorted(places) else None
-        if (name in _LAYOUTS or name == "convert_element_type") and values[0].literal is not None:
-            if len({value.literal for value in values}) == 1:
-                number = np.asarray(values[0].literal).astype(var.aval.dtype)
-                result.literal = None if jnp.iscomplexobj(number) else float(number)
-                result.uniform = frozenset(range(var.aval.ndim))
+        keeps_numbers = name in _LAYOUTS or name == "convert_element_type"
+        if keeps_numbers and len(literals) == 1 and None not in literals:
+            number = np.asarray(values[0].literal).astype(var.aval.dtype)
+            result.literal = None if jnp.iscomplexobj(number) else float(number)
+            result.uniform = frozenset(range(var.aval.ndim))
         results.append(result)
     return results
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_rnn._cells import cell_of
 from jax_rnn._engine.call import Call
+from jax_rnn._rows import at_least_float32
 from jax_rnn._types import PyTree, Shape
 
 
@@ -61,7 +62,7 @@ def apply(kept: jax.Array, x: jax.Array, rate: float) -> jax.Array:
     """Zeroes what is not kept, and scales the rest so that the mean stays."""
     scale = 1 / (1 - rate) if rate < 1 else 0.0
     # In a half type the scale itself would be rounded, which biases every value the same way.
-    scaled = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) * scale).astype(x.dtype)
+    scaled = (x.astype(at_least_float32(x.dtype)) * scale).astype(x.dtype)
     return jnp.where(kept, scaled, 0)
 
 

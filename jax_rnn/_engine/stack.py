@@ -16,6 +16,7 @@ from jax_rnn._engine.call import Arguments, Call
 from jax_rnn._engine.devices import on_each_platform, with_rows_in_place
 from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
 from jax_rnn._params import Carry
+from jax_rnn._rows import at_least_float32
 from jax_rnn._sharding import vary_like
 from jax_rnn._spec import runs_backward
 from jax_rnn._types import PyTree
@@ -48,7 +49,7 @@ def run(runners: Mapping[str, Runner], call: Call, arguments: Arguments) -> tupl
 
 def _run_rows(runners: Mapping[str, Runner], call: Call, weights: PyTree, rows: _Rows) -> PyTree:
     spec, cell, batch_shape = call.spec, cell_of(call.spec), rows.inputs.shape[:-2]
-    wide = jnp.promote_types(call.dtype, jnp.float32)
+    wide = at_least_float32(call.dtype)
     if rows.carry is None:
         rows = rows._replace(carry=(cell.zero_carry(batch_shape, wide),) * spec.num_cells)
     if rows.resets is not None and rows.reset_carry is None and not cell.starts_at_zero:

@@ -82,7 +82,7 @@ def test_buffers_are_counted(calls):
 
 def test_the_backward_pass_of_several_steps_needs_the_outputs(calls):
     arguments, results, attributes = calls[TARGETS[2]]
-    bit = 1 << (3 + 7 * SPEC.num_directions)
+    bit = 1 << (3 + 9 * SPEC.num_directions)
     index = (int(attributes["arguments"]) & (bit - 1)).bit_count()
     without = arguments[:index] + arguments[index + 1 :]
     attributes = {**attributes, "arguments": attributes["arguments"] - bit}

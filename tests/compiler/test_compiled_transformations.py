@@ -7,6 +7,7 @@ import pytest
 from rnn_cases import TOLERANCES, assert_close
 
 import jax_rnn
+from jax_rnn._backends.cpu import costs
 
 RNG = np.random.default_rng(0)
 W, H, X = (np.float32(RNG.normal(0, 0.5, shape)) for shape in [(6, 3), (2, 3), (2, 5, 3)])
@@ -67,8 +68,10 @@ def test_vmap_keeps_the_interpreter_in_both_passes():
 
 
 @pytest.mark.parametrize("implementation", [None, "hoisted"])
-def test_an_export_needs_nothing_of_ours(implementation):
+def test_an_export_needs_nothing_of_ours(implementation, monkeypatch):
+    monkeypatch.setattr(costs, "why_slower", lambda *_: None)
     run = jax.jit(jax.value_and_grad(loss_on(implementation)))
+    assert ("jax_rnn_cpu" in run.lower(W, H, X).as_text()) == (implementation is None)
     exported = jax.export.deserialize(jax.export.export(run)(W, H, X).serialize())
     assert "jax_rnn_cpu" not in exported.mlir_module()
     assert_close(exported.call(W, H, X), run(W, H, X), TOLERANCES["float32"][1])

@@ -5,6 +5,7 @@ import pytest
 
 import jax_rnn
 from jax_rnn._backends import cpu
+from jax_rnn._backends.cpu import costs
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -19,7 +20,8 @@ def test_any_operation_compiles_away_from_the_carry(seed, place):
 
 
 @pytest.mark.parametrize("seed", range(200, 204))
-def test_an_awkward_operation_on_the_carry_changes_no_result(seed):
+def test_an_awkward_operation_on_the_carry_changes_no_result(seed, monkeypatch):
+    monkeypatch.setattr(costs, "why_slower", lambda *_: None)
     cell_fuzz.check(cell_fuzz.draw(seed, "carry"), None)
 
 

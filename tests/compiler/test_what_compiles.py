@@ -134,7 +134,7 @@ def test_an_eager_call_sees_weights_that_have_changed(emitter):
     def cell(h, x):
         return with_operation(jnp.sin)(weights["w"], h, x)
 
-    for weights["w"] in (W, 2 * W):  # noqa: B020
+    for weights["w"] in (W, 2 * W):
         got, want = (jax_rnn.unroll(cell, H, X, implementation=n) for n in (emitter, "xla"))
         assert_close(got, want)
 
@@ -157,3 +157,50 @@ def test_work_outside_the_loop_is_done_in_chunks_past_its_memory(emitter, monkey
     inputs = np.tile(X, (1, 3, 1))[:, :11]
     options = {"inputs": inputs, "seq_lengths": [11, 3, 0, 7], "reverse": True}
     assert_close(gradients(cell, emitter, **options), gradients(cell, "xla", **options), GRADIENT)
+
+
+@EMITTERS
+def test_mixed_precision_compiles(emitter):
+    def cell(w, h, x):
+        narrow = jnp.tanh((h + x).astype(jnp.bfloat16) @ w.astype(jnp.bfloat16))
+        return h / 2 + narrow, narrow.astype(jnp.float32)
+
+    assert explain(cell, emitter).startswith(emitter)
+    assert_close(gradients(cell, emitter), gradients(cell, "xla"), TOLERANCES["bfloat16"][1])
+
+
+def test_a_bfloat16_carry_is_rounded_at_each_step():
+    def count(total, x):
+        return total + x, total
+
+    ones = jnp.ones((1, 300), jnp.bfloat16)
+    final, totals = jax_rnn.unroll(count, ones[:, 0], ones, implementation="cpu")
+    assert final.dtype == totals.dtype == jnp.bfloat16 and final.item() == 256  # 257 has 9 bits.
+
+
+def test_cells_that_xla_fuses_better_run_as_the_scan():
+    def average(h, x):
+        return 0.9 * h + x, h
+
+    def fast_weights(state, x):
+        return 0.9 * state + x[:, :, None] * x[:, None, :], jnp.einsum("bi,bij->bj", x, state)
+
+    few, many = jnp.zeros((2, 9, 64)), jnp.zeros((256, 9, 64))
+    assert "one kernel" in jax_rnn.explain_unroll(average, few[:, 0], few)
+    assert jax_rnn.explain_unroll(average, many[:, 0], many).startswith("cpu")
+    assert "broadcast" in jax_rnn.explain_unroll(fast_weights, jnp.zeros((256, 64, 64)), many)
+
+
+@pytest.mark.parametrize(
+    "rows, steps, units, start",
+    [
+        (64, 9, 2, "xla: the scan, because the cell is too narrow"),
+        (1, 2, 64, "xla"),
+        (1, 9, 64, "cpu"),
+    ],
+)
+def test_a_cell_that_would_be_slower_compiled_runs_as_the_scan(rows, steps, units, start):
+    cell = functools.partial(with_operation(jnp.sin), np.eye(units, dtype=np.float32))
+    arrays = jnp.zeros((rows, units)), jnp.zeros((rows, steps, units))
+    assert jax_rnn.explain_unroll(cell, *arrays).startswith(start)
+    assert jax_rnn.explain_unroll(cell, *arrays, implementation="cpu").startswith("cpu")

@@ -33,10 +33,10 @@ def test_a_named_implementation_is_named(implementation):
         (LSTMSpec(3, 5, peephole=True, cell_clip=1.0), "float32", "cpu", ""),
         (GRUSpec(3, 5), "bfloat16", "cpu", ""),
         (GRUSpec(3, 5), "float64", "xla", "float64"),
-        (LSTMSpec(3, 5, proj_size=2), "float32", "xla", "proj_size"),
-        (GRUSpec(3, 5, reset_after=False), "float32", "xla", "reset_after"),
-        (GRUSpec(3, 5, gate_fn=jax.nn.hard_sigmoid), "float32", "xla", "gate_fn"),
-        (LSTMSpec(3, 5, activation_fn=jax.nn.relu), "float32", "xla", "activation_fn"),
+        (LSTMSpec(3, 9, proj_size=2), "float32", "cpu", "proj_size"),
+        (GRUSpec(3, 9, reset_after=False), "float32", "cpu", "reset_after"),
+        (GRUSpec(3, 9, gate_fn=jax.nn.hard_sigmoid), "float32", "cpu", "gate_fn"),
+        (LSTMSpec(3, 5, activation_fn=jax.nn.relu), "float32", "cpu", "activation_fn"),
     ],
 )
 def test_it_describes_the_default_truly(implementation, spec, dtype, start, reason):
@@ -45,7 +45,8 @@ def test_it_describes_the_default_truly(implementation, spec, dtype, start, reas
         line = explain(case)
         assert line.startswith(start) and reason in line
         assert bool(cases.kernel_calls(cases.infer.lower(case, None))) == (start == "cpu")
-        if reason:
+        assert ("compiled" in line) == bool(reason and start == "cpu")
+        if start == "xla":
             with pytest.raises(ValueError, match=reason):
                 explain(case, implementation=implementation)
 

@@ -28,6 +28,7 @@ OPTIONS = {
 }
 
 
+@cases.on(*cases.EVERY)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_option_matches_reference_or_is_refused(implementation, name):
     case = cases.draw(OPTIONS[name], steps=["seq_lengths"]).with_padding(np.nan)

@@ -34,6 +34,7 @@ def test_an_empty_row_keeps_its_carry(implementation):
     assert got["d_start"] == [4, 1]
 
 
+@cases.on(*cases.EVERY)
 def test_every_row_empty(implementation):
     got = running_sums(implementation, np.ones((2, 3)), 7, seq_lengths=[0, 0])
     assert got["forward"] == got["d_inputs"] == [[0, 0, 0], [0, 0, 0]]
@@ -126,6 +127,7 @@ def test_no_gradient_crosses_a_reset(implementation, resets):
 
 @pytest.mark.parametrize("steps", [("mask",), ("resets",), cases.STEP_ARGUMENTS], ids="+".join)
 @pytest.mark.parametrize("kind", cases.SPECS)
+@cases.on(*cases.EVERY)
 def test_masks_and_resets_match_reference_or_are_refused(implementation, kind, steps):
     spec = cases.SPECS[kind](
         3, 5, 2 if steps == cases.STEP_ARGUMENTS else 1, bidirectional=len(steps) > 1
@@ -144,6 +146,7 @@ def test_a_ragged_batch_equals_each_row_alone(implementation):
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 3e38])
 @pytest.mark.parametrize("kind", cases.SPECS)
+@cases.on(*cases.EVERY)
 def test_junk_in_the_padding_changes_no_bit(implementation, kind, junk):
     case = cases.draw(cases.SPECS[kind](3, 5), steps=["seq_lengths"])
     # A loss such as log(outputs) puts junk in the padding's cotangent too.
@@ -165,6 +168,7 @@ def test_junk_in_the_padding_changes_no_bit(implementation, kind, junk):
     ],
     ids=["lstm", "lstm-cell_clip", "gru", "elman", "elman-relu"],
 )
+@cases.on(*cases.EVERY)
 def test_nan_in_a_real_step_reaches_its_own_row_only(implementation, spec):
     case = cases.draw(spec).with_steps(seq_lengths=np.int32([5, 4, 3]))
     if not cases.serves(implementation, spec):
@@ -185,6 +189,7 @@ def test_nan_in_a_real_step_reaches_its_own_row_only(implementation, spec):
     cases.assert_gradients_close(other_rows(d_rows), other_rows(want.gradients[1:]))
 
 
+@cases.on(*cases.EVERY)
 def test_nan_in_an_empty_rows_carry_reaches_no_gradient(implementation):
     case = cases.draw(LSTMSpec(3, 5)).with_steps(seq_lengths=np.int32([5, 0, 3]))
     want = cases.expected(case)
@@ -192,7 +197,7 @@ def test_nan_in_an_empty_rows_carry_reaches_no_gradient(implementation):
     cases.assert_gradients_close(cases.train(case, implementation).gradients, want.gradients)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize("kind", cases.SPECS)
 def test_nan_does_not_cross_a_reset(implementation, kind):
     """The row behaves as separate sequences, which multiplying the carry by 0 would not give."""

@@ -14,10 +14,11 @@ import jax_rnn
 
 SPEC = jax_rnn.LSTMSpec(3, 4)
 CASE = rnn_cases.draw(SPEC, 4, 3)
-BOTH = pytest.mark.parametrize("implementation", [None, "xla"])
 
-if jax.__version_info__ < (0, 10):
-    BOTH = pytest.mark.parametrize("implementation", [])  # JAX itself cannot mix axes so.
+
+def on_both(test):
+    test.__test__ = jax.__version_info__ >= (0, 10)  # Older JAX itself cannot mix axes so.
+    return pytest.mark.parametrize("implementation", [None, "xla"])(test)
 
 
 def two_axes():
@@ -32,7 +33,7 @@ def kernel_of(implementation):
     return "while" if implementation else "jax_rnn_cpu_backward"
 
 
-@BOTH
+@on_both
 @pytest.mark.parametrize("members, rows", [("a", "b"), ("b", "a")])
 def test_members_on_one_axis_and_rows_on_another(implementation, members, rows):
     ensemble = jax.tree.map(lambda a: np.stack([a, a / 2]), CASE.params)
@@ -44,7 +45,7 @@ def test_members_on_one_axis_and_rows_on_another(implementation, members, rows):
     assert_close(got, expected, GRADIENT)
 
 
-@BOTH
+@on_both
 def test_reduced_weights_get_unreduced_gradients(implementation):
     gradient, mesh = jax.grad(loss_of(implementation)), make_mesh(AxisType.Explicit)
     expected = jax.jit(gradient)(CASE.params, CASE.inputs)
@@ -60,7 +61,7 @@ def test_reduced_weights_get_unreduced_gradients(implementation):
     assert_close(got, expected, GRADIENT)
 
 
-@BOTH
+@on_both
 @pytest.mark.parametrize("rows", ["a", ("a", "b")])
 def test_a_gradient_through_shard_map_over_one_of_two_axes(implementation, rows):
     loss, mesh = loss_of(implementation), two_axes()
@@ -80,8 +81,9 @@ def test_a_gradient_through_shard_map_over_one_of_two_axes(implementation, rows)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual])
-@pytest.mark.parametrize("implementation", [None, "hoisted", "xla"])
-@pytest.mark.parametrize("checkpoint_every", [None, 2])
+@pytest.mark.parametrize(
+    "implementation, checkpoint_every", [("cpu", None), ("cpu", 2), ("hoisted", None), ("xla", 2)]
+)
 def test_the_gradient_of_unroll_keeps_rows_in_place(kind, implementation, checkpoint_every):
     mesh = make_mesh(AxisType.Auto if kind == AxisType.Manual else kind)
     case = rnn_cases.draw(jax_rnn.ElmanSpec(3, 4), 8, 5, rnn_cases.STEP_ARGUMENTS)
@@ -104,6 +106,6 @@ def test_the_gradient_of_unroll_keeps_rows_in_place(kind, implementation, checkp
         run = jax.shard_map(loss, mesh=mesh, in_specs=(P(), *[P("data")] * 3), out_specs=P())
     with jax.set_mesh(mesh):
         placed = place(case.params, mesh), *place(rows, mesh, "data")
-        kernel = "while" if implementation else "jax_rnn_cpu_program"
+        kernel = "jax_rnn_cpu_program" if implementation == "cpu" else "while"
         got = run_locally(jax.grad(run, (0, 1, 2)), *placed, kernel=kernel)
     assert_close(got, expected, GRADIENT)

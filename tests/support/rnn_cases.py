@@ -34,17 +34,20 @@ def serves(implementation, spec, steps=(), dtype="float32"):
 
     This is the documented table, written down apart from the library's own answer.
     """
-    if implementation in (None, "xla"):
+    if implementation in (None, "xla", "hoisted"):
         return True
+    if implementation == "cpu":
+        return dtype != "float64"
     if any(getattr(spec, name, None) for name in ("gate_fn", "activation_fn")):
         return False
     if not getattr(spec, "reset_after", True):
         return False
-    if implementation == "cpu":
-        return dtype != "float64" and not getattr(spec, "proj_size", None)
     beyond_cudnn = any(getattr(spec, name, None) for name in ("peephole", "cell_clip", "proj_clip"))
     narrows = (getattr(spec, "proj_size", None) or 0) < spec.hidden_size
     return narrows and not beyond_cudnn and "resets" not in steps
+
+
+EVERY = ("xla", "cpu", "cudnn", "hoisted")
 
 
 def on(*names):

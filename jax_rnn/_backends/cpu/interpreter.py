@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends.cpu import program, runtime
+from jax_rnn._backends.cpu import costs, program, runtime
 from jax_rnn._compiler import rules
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.graph import MOST_NODES, Node
@@ -17,9 +17,6 @@ from jax_rnn._types import PyTree
 
 _RENAMED = ("add_any", "convert_element_type", "square")  # `tasks` gives these other operations.
 _SMALL_STEP = 512  # The most floats in the carry's widest array, over all rows.
-# The interpreter's vectors run along a row, where XLA's also run across rows.
-_NARROW, _FEW_WEIGHTS = 8, 256
-_FEWEST_USES = 4  # Rows times steps.
 
 
 def _instructions(node: Node) -> int:
@@ -51,13 +48,7 @@ class Interpreter(CompiledKernel):
         return f"the cell compiled to {count} operations, in float32 with {isa} instructions"
 
     def slower(self, rows: int, steps: int) -> str | None:
-        nodes = self.inference.nodes()
-        weights = sum(node.width * node.detail.depth for node in nodes if node.op == "product")
-        if weights <= _FEW_WEIGHTS and max(node.width for node in nodes) <= _NARROW:
-            return "the cell is too narrow to gain from being compiled"
-        if weights and rows * steps < _FEWEST_USES:
-            return "packing the weights would take longer than so few steps"
-        return None
+        return costs.why_slower(self.inference, rows, steps)
 
     def residual_types(self, call: Settings, steps: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         width = sum(node.width for node in self.training.forward.saves)
@@ -68,10 +59,8 @@ class Interpreter(CompiledKernel):
         count, rows, steps, _ = arrays["inputs"][0].shape
         is_small = rows * max(node.width for node in one.carry) <= _SMALL_STEP
         attributes, sources, targets = program.assemble(one, is_small)
-        is_backward, leading = (
-            "d_carry" in arrays,
-            (steps, rows) if call.time_major else (rows, steps),
-        )
+        is_backward = "d_carry" in arrays
+        leading = (steps, rows) if call.time_major else (rows, steps)
 
         def in_memory_order(array: jax.Array) -> jax.Array:
             return array.swapaxes(1, 2) if call.time_major and array.ndim == 4 else array
@@ -95,16 +84,18 @@ class Interpreter(CompiledKernel):
             if target.kind == "saved":
                 (saved,) = self.residual_types(call, steps)
                 return jax.ShapeDtypeStruct((count, rows, *saved.shape), saved.dtype)
-            shape = (rows, one.carry[target.number].width) if target.kind == "carry" else None
-            shape = shape or (*leading, one.outputs[target.number].width)
-            return jax.ShapeDtypeStruct((count, *shape), np.float32)
+            if target.kind == "carry":
+                shape = count, rows, one.carry[target.number].width
+                return jax.ShapeDtypeStruct(shape, np.float32)
+            width = one.outputs[target.number].width
+            return jax.ShapeDtypeStruct((count, *leading, width), np.float32)
 
         name = "backward" if is_backward else "infer" if one is self.inference else "forward"
         values = jax.ffi.ffi_call(f"jax_rnn_cpu_program_{name}", list(map(result, targets)))(
             *([] if mask is None else [mask]),
             *map(argument, sources),
             **attributes,
-            sizes=np.int64([count, rows, steps]),
+            sizes=np.array([count, rows, steps], np.int64),
             reverse=call.backward,
             time_major=call.time_major,
             descending=is_backward,

@@ -250,7 +250,7 @@ class _Assembler:
             if (source := self._read(new)) != slot:
                 self._emit(Section.STEP, "copy", old.width, slot, source)
             self._emit(Section.END, "store", old.width, _Operand(), slot, array=final)
-        attributes = {
+        attributes: dict[str, list] = {
             "slots": self.slots,
             "code": [line for section in Section for line in self.code[section]],
             "sections": [len(self.code[section]) for section in Section],

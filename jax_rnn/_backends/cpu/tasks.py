@@ -112,13 +112,12 @@ def _fuse(made: dict[Node, Task], uses: dict[Node, int], reached: set[Node]) -> 
 
     for node, task in made.copy().items():
         for ref, other in zip(task.refs, task.refs[::-1], strict=True) if task.op == "add" else ():
-            product = inner(ref, "product")
+            product = None if other.repeated else inner(ref, "product")
             # A product of the inputs alone is done for a whole block, so it must not wait.
             if product and len(product.refs) == 1 and (ref.node in reached) == (node in reached):
-                if not other.repeated:
-                    made[node] = Task("product", node, [*product.refs, other], product.detail)
-                    del made[ref.node]
-                    break
+                made[node] = Task("product", node, [*product.refs, other], product.detail)
+                del made[ref.node]
+                break
     for task in list(made.values()):
         if task.op in _SUMS and (product := inner(task.refs[0], "mul")):
             if not any(ref.repeated for ref in product.refs):

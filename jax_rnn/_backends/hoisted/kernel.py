@@ -17,13 +17,13 @@ from jax_rnn._compiler.kernel import CompiledKernel, Ran, Settings
 from jax_rnn._compiler.passes import Pass
 from jax_rnn._compiler.shared import Shared, evaluator
 from jax_rnn._compiler.split import Abilities
-from jax_rnn._sharding import vary_like
+from jax_rnn._sharding import laid_out_as, laid_out_like, vary_like
 from jax_rnn._transforms import groups
 from jax_rnn._types import PyTree
 
 _BY_STEP = ("inputs", "d_outputs")
 _NOT_FUSED = ("product", "reduce", "fold")
-_REDUCERS = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+_REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 class _Schedule(NamedTuple):
@@ -63,7 +63,7 @@ class HoistedScan(CompiledKernel):
     @classmethod
     def abilities(cls) -> Abilities:
         def accepts(dtype: np.dtype) -> bool:
-            return jnp.issubdtype(dtype, jnp.floating) or dtype == bool
+            return jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_
 
         return Abilities(rules.ELEMENTWISE, accepts)
 
@@ -116,7 +116,7 @@ def _unpacked(layout: Iterable[list[Node]], arrays: Iterable[jax.Array]) -> dict
 
 def _run(one: Pass, saved: list[list[Node]], reverse: bool, arrays: dict[str, PyTree]) -> PyTree:
     schedule, nodes = _schedule(one), one.nodes()
-    steps, rows, _ = arrays["inputs"][0].shape
+    lead = arrays["inputs"][0]
     evaluate = evaluator(arrays["weights"].__getitem__)
     for node in nodes:  # The loop must find these done.
         if node.op in ("shared", "product") and node not in one.loads:
@@ -128,12 +128,12 @@ def _run(one: Pass, saved: list[list[Node]], reverse: bool, arrays: dict[str, Py
     }
     given = {node: array for node, array in given.items() if node not in one.carry}
     residuals = arrays.get("saved", [])
-    outside = _Values(evaluate, (steps, rows), given | _unpacked(saved, residuals))
+    outside = _Values(evaluate, lead, given | _unpacked(saved, residuals))
     streams = [node for node in given if node.detail.kind in _BY_STEP] + schedule.hoisted
 
     def step(carry: list[jax.Array], xs: PyTree) -> PyTree:
         known = given | _unpacked(saved, xs[1]) | dict(zip(streams, xs[0], strict=True))
-        inside = _Values(evaluate, (rows,), known | dict(zip(one.carry, carry, strict=True)))
+        inside = _Values(evaluate, carry[0], known | dict(zip(one.carry, carry, strict=True)))
         written = [
             jnp.concatenate([inside.full(n.whole) for n in own], -1) for own in schedule.written
         ]
@@ -141,7 +141,7 @@ def _run(one: Pass, saved: list[list[Node]], reverse: bool, arrays: dict[str, Py
 
     initial = [arrays[node.detail.kind][node.detail.number] for node in one.carry]
     xs = [outside.full(node.whole) for node in streams], residuals
-    carry, written = lax.scan(step, initial, xs, length=steps, reverse=reverse)
+    carry, written = lax.scan(step, initial, xs, length=len(lead), reverse=reverse)
     outside.known |= _unpacked(schedule.written, written)
     kept = [
         written[schedule.written.index(own)]
@@ -159,15 +159,16 @@ def _run(one: Pass, saved: list[list[Node]], reverse: bool, arrays: dict[str, Py
 
 
 class _Values:
-    """Computes nodes as they are asked for. An array has only the leading axes that it varies on."""
+    """Computes nodes on demand. An array has only those of `like`'s leading axes that it needs."""
 
     def __init__(
         self,
         evaluate: Callable[[Shared], jax.Array],
-        leading: tuple[int, ...],
+        like: jax.Array,
         known: Mapping[Node, jax.Array],
     ) -> None:
-        self._evaluate, self._leading, self.known = evaluate, leading, dict(known)
+        self._evaluate, self._like, self.known = evaluate, like, dict(known)
+        self._leading = like.shape[:-1]
 
     def _read(self, ref: Ref) -> jax.Array:
         for node in ordered([ref.node], self.known.__contains__):
@@ -180,7 +181,12 @@ class _Values:
 
     def full(self, ref: Ref) -> jax.Array:
         """With all the leading axes."""
-        return jnp.broadcast_to(self._read(ref), (*self._leading, ref.width))
+        return self._spread(self._read(ref), self._leading, ref.width)
+
+    def _spread(self, array: jax.Array, leading: tuple[int, ...], width: int) -> jax.Array:
+        spread = jnp.broadcast_to(array, (*leading, width))
+        is_new = array.ndim < spread.ndim and leading == self._leading
+        return laid_out_like(spread, self._like) if is_new else spread
 
     def _compute(self, node: Node) -> jax.Array:
         if node.op == "literal":
@@ -190,7 +196,7 @@ class _Values:
         arrays = list(map(self._read, node.inputs))
         leading = max((array.shape[:-1] for array in arrays), key=len)
         pairs = zip(arrays, node.inputs, strict=True)
-        arrays = [jnp.broadcast_to(array, (*leading, ref.width)) for array, ref in pairs]
+        arrays = [self._spread(array, leading, ref.width) for array, ref in pairs]
         if node.op == "map":
             return node.detail.run_anywhere(*arrays)[0]
         if node.op == "join":
@@ -216,7 +222,11 @@ class _Values:
             return self.full(node.inputs[0]).sum((0, 1))
         blocks, precision = node.detail
         a, b = (self.full(ref).reshape(*self._leading, blocks, -1) for ref in node.inputs)
-        return _dot(node, precision, a, b, ((0, 1), (0, 1)), ((2,), (2,))).ravel()
+
+        def outer(a: jax.Array, b: jax.Array) -> jax.Array:
+            return _dot(node, precision, a, b, ((0, 1), (0, 1)), ((2,), (2,))).ravel()
+
+        return laid_out_as(outer, a, ())(a, b)
 
 
 def _dot(node: Node, precision: PyTree, a: jax.Array, b: jax.Array, *axes: PyTree) -> jax.Array:
