@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jax_rnn import _compat
+from jax_rnn._compiler import indices
 from jax_rnn._sharding import vary_like
 from jax_rnn._transforms import autodiff
 
@@ -37,6 +38,8 @@ class Equation:
     inputs: list[Var]
     outputs: list[Var]
     source: Any  # Where the user's code made it.
+    # Indices that are known now, by their place among the operands. They are not in `inputs`.
+    indices: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -61,17 +64,19 @@ class Equation:
     def run(self, *arguments: jax.Array) -> list[jax.Array]:
         """Binds it again, as if from the user's line."""
         with source_info_util.user_context(self.source.traceback):
-            return _compat.bind(self.eqn, arguments if self.has_rule else _alike(arguments))
+            return _compat.bind(self.eqn, arguments if self.has_rule else self._all(arguments))
 
     def run_anywhere(self, *arguments: jax.Array) -> list[jax.Array]:
         """Binds it with no regard for the mesh that it was traced on."""
         params = {name: None for name in ("sharding", "out_sharding") if name in self.params}
-        results = self.eqn.primitive.bind(*_alike(arguments), **{**self.params, **params})
+        results = self.eqn.primitive.bind(*self._all(arguments), **{**self.params, **params})
         return results if self.eqn.primitive.multiple_results else [results]
 
-
-def _alike(arguments: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    return vary_like(arguments, arguments)
+    def _all(self, arguments: Sequence[jax.Array]) -> list[Any]:
+        operands: list[Any] = list(arguments)
+        for place, array in self.indices.items():
+            operands.insert(place, array)
+        return vary_like(operands, operands)
 
 
 def flatten(
@@ -86,6 +91,18 @@ def flatten(
         source: Stands for the source of equations that JAX's own code made.
     """
     equations: list[Equation] = []
+    integers: dict[Var, np.ndarray | None] = {}
+
+    def add(eqn: Any, inputs: list[Var], place: Any) -> list[Var]:
+        values = [integers.get(var, var.value) for var in inputs]
+        places = range(len(inputs))[indices.OPERANDS.get(eqn.primitive.name, slice(0))]
+        is_known = all(indices.is_known(values[n]) for n in places)
+        known = {n: np.asarray(values[n]) for n in places if is_known}
+        others = [var for n, var in enumerate(inputs) if n not in known]
+        outputs = [Var(var.aval) for var in eqn.outvars]
+        equations.append(Equation(eqn, others, outputs, place, known))
+        integers.update(dict.fromkeys(outputs, indices.evaluate(eqn, values)))
+        return outputs
 
     def call(closed: Any, arguments: Sequence[Var], outer: Any) -> list[Var]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -104,8 +121,7 @@ def flatten(
             if (inner := _inner_jaxpr(eqn, keep_rules)) is not None:
                 outputs = call(inner, inputs[1:] if eqn.primitive.name == "cond" else inputs, place)
             else:
-                outputs = [Var(var.aval) for var in eqn.outvars]
-                equations.append(Equation(eqn, inputs, outputs, place))
+                outputs = add(eqn, inputs, place)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._compiler import equations, products
+from jax_rnn._compiler import equations, indexing, products
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation, Var
 from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value, with_ones
@@ -26,7 +26,8 @@ _IDENTITIES = frozenset(
     """copy copy_p mesh_cast name optimization_barrier pvary reshard
     sharding_constraint stop_gradient""".split()  # noqa: SIM905
 )
-_REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
+_REDUCTIONS = {f"reduce_{kind}": kind for kind in ("sum", "max", "min")}
+_REDUCTIONS |= {"reduce_or": "max", "reduce_and": "min"}  # Of booleans, as integers are refused.
 
 
 def apply(
@@ -87,6 +88,8 @@ def _apply(
         return Rows(builder.map(equation, views, aval.dtype), axes, aval.dtype)
     if name == "dot_general":
         return products.dot_general(builder, equation, *values)
+    if equation.indices:
+        return indexing.apply(builder, equation, *values)
     if name in _REDUCTIONS or name in _LAYOUTS:
         axes = builder.common_axes(values)
         if name == "pad" and not isinstance(values[0], Rows):

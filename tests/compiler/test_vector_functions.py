@@ -23,10 +23,14 @@ def _round_away(x):
 
 # The function, its float64 reading, and the absolute error that it may have near its zeros.
 UNARY = {
+    "acos": (lax.acos, np.arccos, 0),
+    "asin": (lax.asin, np.arcsin, 0),
     "asinh": (lax.asinh, np.arcsinh, 0),
     "atan": (lax.atan, np.arctan, 0),
+    "atanh": (lax.atanh, np.arctanh, 0),
     "ceil": (lax.ceil, np.ceil, 0),
     "cos": (lax.cos, np.cos, 1e-7),
+    "cosh": (lax.cosh, np.cosh, 0),
     "erf": (lax.erf, np.vectorize(math.erf), 0),
     "erfc": (lax.erfc, np.vectorize(math.erfc), 1e-9),
     "exp": (lax.exp, np.exp, 0),
@@ -41,6 +45,7 @@ UNARY = {
     "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x), 0),
     "sign": (lax.sign, np.sign, 0),
     "sin": (lax.sin, np.sin, 1e-7),
+    "sinh": (lax.sinh, np.sinh, 0),
     "tanh": (lax.tanh, np.tanh, 0),
 }
 BINARY = {

@@ -64,6 +64,17 @@ def test_all_activations_of_jax_nn_compile(emitter):
 
 
 @EMITTERS
+@pytest.mark.parametrize("batch", ["rows", "mapped"])
+def test_indexing_with_known_indices_compiles(emitter, batch):
+    def indexed(x):
+        x = x.at[..., :2].set(x[..., 1::2] * x[..., -1, None]).at[..., 3].add(1.0)
+        part = lax.dynamic_slice_in_dim(x, 1, 2, x.ndim - 1)
+        return lax.dynamic_update_slice_in_dim(x, -part, 2, x.ndim - 1).at[..., ::3].add(part)
+
+    assert_compiled(with_operation(indexed if batch == "rows" else jax.vmap(indexed)), emitter)
+
+
+@EMITTERS
 def test_custom_gradients_compile_and_keep_their_meaning(emitter):
     def operation(x):
         return cell_fuzz.clip_gradient(x) + cell_fuzz.steep(x) * lax.stop_gradient(x)
@@ -99,6 +110,8 @@ def test_jax_rnn_step_compiles_inside_a_cell(emitter):
     [
         (lambda x: x - x.mean(0), "`reduce_sum` at .* mixes the rows"),
         (lambda x: x.T, "mixes the rows"),
+        (lambda x: x.at[1:].set(x[:3]), "mixes the rows"),
+        (lambda x: x.at[0].add(1.0), "mixes the rows"),
         (lambda x: jnp.sort(x), r"`sort` at .*test_what_compiles.py:\d+"),
         (lambda x: jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1) + x, "`argmax`"),
         (lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x), "`scan`"),

@@ -46,6 +46,8 @@ UNARY = [
     lambda x: jnp.clip(x, -0.7, 0.9),
     lambda x: x - x.max(-1, keepdims=True) + x.min(-1, keepdims=True) / 2,
     lambda x: x[..., ::-1],
+    lambda x: x.at[..., ::2].set(jnp.sin(x[..., ::2])).at[..., -1].add(x[..., 0]),
+    lambda x: jnp.where((x > 50).any(-1, keepdims=True) | (x < 50).all(-1, keepdims=True), x, 0),
     lambda x: jnp.roll(x, 1, axis=-1),
     lambda x: jnp.pad(x[..., 1:], [(0, 0)] * (x.ndim - 1) + [(0, 1)], constant_values=0.5),
     lambda x: jnp.moveaxis(2 * jnp.moveaxis(x, -1, 0), 0, -1),

@@ -121,6 +121,7 @@ class Machine {
       Routine& routine = routines_[at] = {};
       routine.width = in.width;
       routine.extra = in.extra;
+      std::memcpy(&routine.scale, &in.offset, sizeof(float));
       routine.to = AddressOf(in.to);
       bool repeats = false;
       for (int i = 0; i < 3; ++i) repeats |= (routine.from[i] = AddressOf(in.from[i])).repeated;

@@ -9,15 +9,19 @@
 // clang-format off
 #define JAX_RNN_ELEMENTWISE(X)                                  \
   X(abs, 1, Abs(a))                                             \
+  X(acos, 1, EachLane(acosf, a))                                \
   X(add, 2, a + b)                                              \
   X(and, 2, a * b)                                              \
+  X(asin, 1, EachLane(asinf, a))                                \
   X(asinh, 1, EachLane(asinhf, a))                              \
   X(atan, 1, EachLane(atanf, a))                                \
   X(atan2, 2, EachLane(atan2f, a, b))                           \
+  X(atanh, 1, 0.5f * (Log1p(a) - Log1p(-a)))                    \
   X(ceil, 1, -Floor(-a))                                        \
   X(clamp, 3, Min(Max(b, a), c))                                \
   X(copy, 1, a)                                                 \
   X(cos, 1, Sine<1>(a))                                         \
+  X(cosh, 1, EachLane(coshf, a))                                \
   X(div, 2, a / b)                                              \
   X(eq, 2, Truth(a == b))                                       \
   X(erf, 1, Erf(a))                                             \
@@ -52,9 +56,11 @@
   X(round_to_bfloat16, 1, RoundToBfloat16(a))                   \
   X(round_to_even, 1, RoundToEven(a))                           \
   X(rsqrt, 1, 1.0f / Sqrt(a))                                   \
+  X(rsqrt_of_sum, 2, 1.0f / Sqrt(a + b))                        \
   X(select_n, 3, a != 0.0f ? c : b)                             \
   X(sign, 1, Abs(a) > 0.0f ? WithSign(Broadcast(1), a) : a)     \
   X(sin, 1, Sine<0>(a))                                         \
+  X(sinh, 1, EachLane(sinhf, a))                                \
   X(sqrt, 1, Sqrt(a))                                           \
   X(sub, 2, a - b)                                              \
   X(tan, 1, Sine<0>(a) / Sine<1>(a))                            \
@@ -77,7 +83,8 @@ enum Op : int {
   kLoad,     // to = argument `array`, from column `offset` on.
   kStore,    // Result `array`, from column `offset` on, = a.
   kPermute,  // to[i] = a[tables[offset + i]], where a is `extra` wide.
-  // to[i] reduces the i-th `extra` columns of a. The sum takes a times b, if there is a b.
+  // to[i] reduces the i-th `extra` columns of a. The sum takes a times b, if there is a b, and
+  // is multiplied by the float whose bits are `offset`.
   kReduceSum,
   kReduceMax,
   kReduceMin,

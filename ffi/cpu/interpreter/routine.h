@@ -24,6 +24,7 @@ struct Address {
 struct Routine {
   void (*run)(const Routine&, const Window&);  // Null for those from kPack on.
   int64_t width, extra;
+  float scale;
   Address to, from[3];
   bool may_overrun;  // Whether whole vectors may be written too.
 

@@ -125,6 +125,7 @@ JAX_RNN_INLINE float CombineLanes(Vec x) {
 template <int Kind>
 void Reduce(const Routine& in, const Window& window) {
   const int64_t count = in.extra;
+  const float scale = Kind == kReduceSum ? in.scale : 1;
   const Vec neutral = Broadcast(Kind == kReduceSum   ? 0
                                 : Kind == kReduceMax ? -kInfinity
                                                      : kInfinity);
@@ -145,8 +146,8 @@ void Reduce(const Routine& in, const Window& window) {
       }
       for (; at + kLanes <= end; at += kLanes) total[0] = Combine<Kind>(total[0], term(at));
       if (at < end) total[1] = Combine<Kind>(total[1], in_tail ? term(at) : neutral);
-      to[part] = CombineLanes<Kind>(
-          Combine<Kind>(Combine<Kind>(total[0], total[1]), Combine<Kind>(total[2], total[3])));
+      to[part] = scale * CombineLanes<Kind>(Combine<Kind>(Combine<Kind>(total[0], total[1]),
+                                                          Combine<Kind>(total[2], total[3])));
     }
   }
 }

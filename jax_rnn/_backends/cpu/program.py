@@ -53,6 +53,10 @@ def assemble(one: Pass, is_small: bool) -> Program:
     return _Assembler(one, tasks_of(one, is_small)).program()
 
 
+def _bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
 class _Assembler:
     def __init__(self, one: Pass, tasks: list[Task]) -> None:
         self.one, self.slots = one, list[tuple[int, int, int]]()
@@ -179,8 +183,7 @@ class _Assembler:
         if key not in self.constants:
             slot = self._slot(_Rows.ONE, key.width)
             if node.op == "literal":
-                bits = int(np.float32(node.detail).view(np.int32))
-                self._emit(Section.SETUP, "fill", key.width, slot, extra=bits)
+                self._emit(Section.SETUP, "fill", key.width, slot, extra=_bits(node.detail))
             elif ref.repeated:  # Spread out once, it is read as any other vector.
                 source = self._read(node.whole).at(ref.start)._replace(repeated=True)
                 self._emit(Section.SETUP, "copy", key.width, slot, source)
@@ -209,7 +212,9 @@ class _Assembler:
             self._emit(section, "permute", width, target, *sources, **where)
             self.tables += task.detail.tolist()
         elif task.op.startswith(("reduce", "fold")):
-            self._emit(section, task.op, width, target, *sources, extra=task.refs[0].width // width)
+            scale = _bits(1 if task.detail is None else task.detail)
+            count = task.refs[0].width // width
+            self._emit(section, task.op, width, target, *sources, extra=count, offset=scale)
         elif task.op == "add_up":
             self._emit(section, task.op, width, target, *sources, array=self._result(task.detail))
         elif task.op == "outer":

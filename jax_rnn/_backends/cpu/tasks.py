@@ -8,6 +8,7 @@ a section, products alternate with runs of other tasks, which go over a few rows
 import collections
 import dataclasses
 import enum
+import itertools
 from typing import Any, TypeAlias
 
 from jax_rnn._compiler.graph import Node, Ref
@@ -97,6 +98,9 @@ def _task(one: Pass, node: Node) -> Task:
         return Task("mul", node, refs * 2)
     if name == "integer_pow":
         return Task(name, node, refs, (params["y"], 0))
+    if name == "div" and refs[1].node.op == "literal" and 1e-30 < abs(refs[1].node.detail) < 1e30:
+        inverse = dataclasses.replace(refs[1].node, detail=1 / refs[1].node.detail)  # As XLA does.
+        return Task("mul", node, [refs[0], refs[1]._replace(node=inverse)])
     if name == "round":
         return Task("round_to_even" if params["rounding_method"] else "round", node, refs)
     return Task("add" if name == "add_any" else name, node, refs)
@@ -123,9 +127,17 @@ def _fuse(made: dict[Node, Task], uses: dict[Node, int], reached: set[Node]) -> 
             if not any(ref.repeated for ref in product.refs):
                 del made[task.refs[0].node]
                 task.refs = product.refs
-        elif task.op in ("logistic", "tanh") and (total := inner(task.refs[0], "add")):
+        elif task.op in ("logistic", "rsqrt", "tanh") and (total := inner(task.refs[0], "add")):
             del made[task.refs[0].node]
             task.op, task.refs = f"{task.op}_of_sum", total.refs
+        for ref, other in itertools.permutations(task.refs) if task.op in ("min", "mul") else ():
+            if task.op == "min" and (floor := inner(ref, "max")):
+                task.op, task.refs = "clamp", [*floor.refs, other]
+                del made[ref.node]
+            total = inner(ref, "reduce_sum") if other.node.op == "literal" else None
+            if task.op == "mul" and total and total.detail is None:  # A mean.
+                task.op, task.refs, task.detail = total.op, total.refs, other.node.detail
+                del made[ref.node]
         for side, ref in enumerate(task.refs if task.op in _FUSED else ()):
             if task.refs[0] != task.refs[1] and (first := inner(ref, *_FUSED)):
                 second = _SUBTRACTED_FROM if side == 1 and task.op == "sub" else _FUSED[task.op]
