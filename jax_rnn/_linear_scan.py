@@ -18,6 +18,9 @@ from jax_rnn._unroll import unroll
 
 LinearImplementation: TypeAlias = Literal["associative"] | Implementation
 
+# With fewer numbers in a step, XLA's complex arithmetic beats compiled code on the two parts.
+_SMALL_COMPLEX_STEP = 1024
+
 
 def linear_scan(
     a: ArrayOrList,
@@ -154,8 +157,12 @@ def _in_a_loop(
     mask: jax.Array | None,
     resets: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
+    is_small = jax.export.is_symbolic_dim(start.size) or start.size < _SMALL_COMPLEX_STEP
+    if implementation is None and jnp.iscomplexobj(start) and is_small:
+        implementation = "xla"
+
     def parts(z: jax.Array) -> list[jax.Array]:  # Only real arithmetic is compiled.
-        return [z.real, z.imag] if jnp.iscomplexobj(z) else [z]
+        return [z.real, z.imag] if jnp.iscomplexobj(z) and implementation != "xla" else [z]
 
     def cell(h: list[jax.Array], x: PyTree) -> PyTree:
         a, b = x[0] or steady, x[1]

@@ -37,7 +37,7 @@ def split(z, xp=jnp):
     return xp.stack([z.real, z.imag] if xp.iscomplexobj(z) else [z], -1)
 
 
-@BOTH
+@pytest.mark.parametrize("implementation", [None, "cpu", "associative"])
 @pytest.mark.parametrize(
     "a_shape, parts, reverse, names",
     [

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 # The folders of tests that other versions run: without the Flax extra, and with it.
-CORE_TESTS = ("cells", "contract", "research", "sharding")
+CORE_TESTS = ("cells", "contract", "parameters", "research", "sharding")
 FLAX_TESTS = ("flax_modules",)
 # These tests, though not the package, call `nnx.as_pure` and `nnx.view`, which Flax 0.12.0 lacks.
 NEED_NEWER_FLAX = ("(flat_draw_the_same_weights and nnx)", "nnx_dropout_follows_eval_view")
