@@ -72,3 +72,11 @@ def test_the_route_that_doubles_numbered_cells_ends_in_an_error():
     model = updated(numbered(1), through_msgpack(numbered(0)))
     with pytest.raises(ValueError, match=r"integer keys \[0, 1\].*restore_int_paths"):
         model(np.ones((1, 2, 2), np.float32))
+
+
+def test_numbered_cells_restore_without_a_target_only_outside_a_list():
+    saved, fresh = (jax_rnn.nnx.LSTMCell(3, 4, **QUICK, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    restored = serialization.msgpack_restore(serialization.msgpack_serialize(pure(saved)))
+    chex.assert_trees_all_equal(pure(replaced(fresh, restored)), pure(saved))
+    with pytest.raises(ValueError, match="not available in state"):
+        replaced(numbered(1), through_msgpack(numbered(0)))
