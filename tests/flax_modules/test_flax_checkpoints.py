@@ -5,6 +5,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
+from flax.nnx.statelib import restore_int_paths
 
 import jax_rnn
 import jax_rnn.nnx
@@ -37,12 +38,12 @@ def replaced(model, restored):
 
 
 def updated(model, restored):
-    nnx.update(model, nnx.restore_int_paths(restored))
+    nnx.update(model, restore_int_paths(restored))
     return model
 
 
 def merged(model, restored):
-    return nnx.merge(nnx.graphdef(model), nnx.restore_int_paths(restored))
+    return nnx.merge(nnx.graphdef(model), restore_int_paths(restored))
 
 
 def test_a_stack_takes_every_route(tmp_path):

@@ -158,7 +158,7 @@ def test_masks_and_resets_on_each_route(kind, options, reverse):
 def test_an_nnx_reset_advances_no_stream():
     class FromOnes(nnx.GRUCell):
         def initialize_carry(self, input_shape, rngs=None):
-            return super().initialize_carry(input_shape, rngs, nn.initializers.ones)
+            return 1 + super().initialize_carry(input_shape, rngs)
 
     @jax.jit
     def run():
