@@ -13,7 +13,7 @@ SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
 OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step unroll
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
-	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-containers \
+	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
 	notebooks soak test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
@@ -76,6 +76,9 @@ bench-cells: .venv/.package
 
 bench-flax: .venv/.package
 	$(BIN)/python benchmarks/flax_port.py $(ARGS)
+
+bench-precision: .venv-peers/.notebooks
+	$(PEERS)/python benchmarks/precision.py $(ARGS)
 
 bench-memory: .venv-peers/.notebooks
 	$(PEERS)/python benchmarks/memory.py $(ARGS)

@@ -1,11 +1,14 @@
 """A case as bare nodes in ONNX Runtime's own layout, with constant weights that it prepacks."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from cases import Case
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 from timing import Run
 
 
@@ -49,11 +52,23 @@ def _model(case: Case, params: Any) -> bytes:
     return model.SerializeToString()
 
 
-def runner(case: Case, params: Any, inputs: np.ndarray, *, threads: int) -> Run:
+def _quantized(model: bytes) -> bytes:
+    """It has an int8 form of the LSTM only, so other cells stay as they are."""
+    with tempfile.TemporaryDirectory() as folder:
+        given, made = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        given.write_bytes(model)
+        quantize_dynamic(given, made)
+        return made.read_bytes()
+
+
+def runner(
+    case: Case, params: Any, inputs: np.ndarray, *, threads: int, quantized: bool = False
+) -> Run:
     """Runs time-major `inputs`, and returns the outputs."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its threads spin during a run, but would otherwise go on into the next contestant's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(_model(case, params), options, ["CPUExecutionProvider"])
+    model = _quantized(_model(case, params)) if quantized else _model(case, params)
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return lambda: session.run(None, {"x0": inputs})[0]

@@ -53,9 +53,11 @@ def _thing(name: Any) -> Any:
     return name[0] if isinstance(name, tuple) else name
 
 
-def race_at_their_best(ways: Mapping[str, Sequence[Run]]) -> dict[str, float]:
+def race_at_their_best(ways: Mapping[str, Sequence[Run]], rounds: int = 5) -> dict[str, float]:
     """For each name, the milliseconds of its fastest way."""
-    times = race({(name, i): run for name, runs in ways.items() for i, run in enumerate(runs)})
+    times = race(
+        {(name, i): run for name, runs in ways.items() for i, run in enumerate(runs)}, rounds
+    )
     return {name: min(times[name, i] for i in range(len(runs))) for name, runs in ways.items()}
 
 

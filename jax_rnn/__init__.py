@@ -8,6 +8,7 @@ from jax_rnn._cells.slstm import SLSTMCarry, SLSTMParams, SLSTMSpec
 from jax_rnn._flat import from_canonical, from_flat, params_size, to_canonical, to_flat
 from jax_rnn._layers import explain, rnn, step
 from jax_rnn._linear_scan import linear_scan
+from jax_rnn._pack import pack
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn._state import init, zero_carry
@@ -37,6 +38,7 @@ __all__ = [
     "from_flat",
     "init",
     "linear_scan",
+    "pack",
     "params_size",
     "rnn",
     "step",

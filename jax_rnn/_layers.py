@@ -6,11 +6,14 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_rnn._backends import choice
 from jax_rnn._checks import as_features, as_flags, as_interval, as_key, as_lengths, is_float
 from jax_rnn._engine.call import Arguments, Call, Options
 from jax_rnn._flat import check_flat, is_flat
+from jax_rnn._pack import check_packed, check_product_dtype, without_derivatives
+from jax_rnn._packing.layout import is_packed
 from jax_rnn._params import Carry
 from jax_rnn._spec import Spec, as_flag, check_spec
 from jax_rnn._state import check_carry, check_cell_count, check_params, zero_carry
@@ -35,13 +38,14 @@ def rnn(
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[Carry, jax.Array]:
     """Runs a stack of recurrent layers over sequences.
 
     Args:
         spec: The stack.
-        params: Its parameters, from `init`, or as one vector from `to_flat`.
+        params: Its parameters, from `init`, as one vector from `to_flat`, or from `pack`.
         inputs: `[*batch, time, features]`, with any number of batch axes. What a skipped step
             holds, NaN included, reaches no result and no gradient. Integers and booleans take the
             parameters' type.
@@ -54,6 +58,8 @@ def rnn(
         time_major: Whether time is the first axis of `inputs`, `mask`, `resets` and the outputs.
         dropout_key: Turns on the spec's dropout between layers.
         checkpoint_every: Keeps one carry every so many steps for gradients; recomputes the rest.
+        product_dtype: With bfloat16, the factors of matrix products are rounded to it, and so may
+            those of their gradients be. Sums and all arrays keep their types.
         implementation: None picks the fastest that serves the call. A named one runs or raises.
 
     Returns:
@@ -70,7 +76,7 @@ def rnn(
     """
     carry, outputs = choice.run_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
-        dropout_key, checkpoint_every, implementation,
+        dropout_key, checkpoint_every, implementation, product_dtype=product_dtype,
     ))  # fmt: skip
     return carry, outputs
 
@@ -85,13 +91,14 @@ def step(
     reset: ArrayOrList | None = None,
     reset_carry: CarryLike | None = None,
     dropout_key: jax.Array | None = None,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[Carry, jax.Array]:
     """Runs one step of the stack, so that `partial(step, spec, params)` is a `lax.scan` body.
 
     Args:
         spec: The stack. It must run forward only.
-        params: Its parameters, as a tuple or as one vector.
+        params: Its parameters, as a tuple, as one vector, or from `pack`.
         carry: The state before the step, from `zero_carry` or an earlier call.
         x: `[*batch, features]`.
         mask: False for rows that skip this step, `[*batch]`.
@@ -99,6 +106,7 @@ def step(
             keeps its carry, so give the reset again at its next real step.
         reset_carry: The state that a reset restores, as in `rnn`.
         dropout_key: Turns on dropout between layers. Use a fresh key for each call.
+        product_dtype: The type of the matrix products' factors, as in `rnn`.
         implementation: None picks the fastest that serves the call. A named one runs or raises.
 
     Returns:
@@ -115,7 +123,8 @@ def step(
     inputs, mask, resets = as_one_step(spec, x, mask, reset)
     carry, outputs = rnn(
         spec, params, inputs, carry, mask=mask, resets=resets, reset_carry=reset_carry,
-        time_major=True, dropout_key=dropout_key, implementation=implementation,
+        time_major=True, dropout_key=dropout_key, product_dtype=product_dtype,
+        implementation=implementation,
     )  # fmt: skip
     return carry, outputs[0]
 
@@ -133,6 +142,7 @@ def explain(
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> str:
     """Says which implementation `rnn` runs for these arguments, and why not a faster one.
@@ -150,7 +160,7 @@ def explain(
     """
     return choice.explain_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
-        dropout_key, checkpoint_every, implementation,
+        dropout_key, checkpoint_every, implementation, product_dtype=product_dtype,
     ))  # fmt: skip
 
 
@@ -196,11 +206,18 @@ def check_call(
     implementation: Implementation,
     options: Options = Options(),  # noqa: B008  It is frozen.
     norms: PyTree = None,
+    product_dtype: DTypeLike | None = None,
 ) -> tuple[Call, Arguments]:
     """Checks the arguments of `rnn`, and sorts them into what is static and what is not."""
     check_spec(spec)
     choice.check_implementation(implementation)
-    weights = check_flat(spec, params, "params") if is_flat(params) else check_params(spec, params)
+    weights: PyTree
+    if packed := is_packed(params):
+        weights = check_packed(spec, params)
+    else:
+        weights = (
+            check_flat(spec, params, "params") if is_flat(params) else check_params(spec, params)
+        )
     x, time_major = as_features("inputs", inputs), as_flag("time_major", time_major)
     if x.ndim < 2:
         raise ValueError(
@@ -211,7 +228,7 @@ def check_call(
     leading = x.shape[:-1]
     steps, batch_shape = (leading[0], leading[1:]) if time_major else (leading[-1], leading[:-1])
     state = None if carry is None else check_carry(spec, carry, batch_shape)
-    dtype = _promote(weights, x, norms)
+    dtype = _promote(np.zeros((), weights[0].layout.param_dtype) if packed else weights, x, norms)
     state_dtype = _promote(np.zeros((), dtype), np.float32(0), state)
     fresh, resets_partly = None, False
     if reset_carry is not None:
@@ -246,8 +263,10 @@ def check_call(
         implementation=implementation,
         options=options,
         resets_partly=resets_partly and resets is not None,
+        product_dtype=check_product_dtype(product_dtype, weights),
+        is_packed=packed,
     )
-    return call, arguments
+    return call, without_derivatives(arguments) if packed else arguments
 
 
 def _like_named(given: PyTree, like: PyTree) -> PyTree:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.gated import DEFAULT_INITIALIZERS, gated_cell
 from jax_rnn._checks import as_array, as_float_dtype, as_key, is_float
+from jax_rnn._packing.layout import PackedCell, is_packed
 from jax_rnn._params import Carry, Initializer, StackParams
 from jax_rnn._sharding import laid_out_like
 from jax_rnn._spec import GatedSpec, Spec, as_size, cell_input_sizes, check_spec
@@ -122,6 +123,11 @@ def zero_carry(
 
 def check_cell_count(name: str, entries: object, spec: Spec, source: str) -> Sequence[object]:
     """Returns `entries` if it is a sequence with one for each cell."""
+    if isinstance(entries, PackedCell) or (source == "init" and is_packed(entries)):
+        raise TypeError(
+            f"`{name}` holds packed weights, which only `rnn`, `step` and `explain` take, as the "
+            "whole tuple that `pack` returned. Pass the parameters that they were packed from."
+        )
     if hasattr(entries, "_fields") or not isinstance(entries, tuple | list):
         raise TypeError(
             f"`{name}` must be a tuple with one entry a cell, as `{source}` returns, but got "

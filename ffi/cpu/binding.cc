@@ -1,10 +1,12 @@
 // The XLA handlers: they check every buffer, and call Forward or Backward.
 //
 // Buffers come in the order below. Bit i of the attribute `arguments` or `results` says whether the
-// i-th is there. Shapes are those of layer.h.
+// i-th is there. Shapes are those of cells/layer.h.
 //
 //   Arguments: inputs, mask, restarts; each direction's w_ih, w_hh, b_ih, b_hh, peephole, c, h,
 //     and the c and h that a restart restores.
+//     If `packed_units` is not 0, it is the hidden size, and what `jax_rnn.pack` made stands in the
+//     places of w_ih (the matrices) and b_ih (the vectors). Only inference takes that.
 //   Backward's further arguments: outputs, d_outputs, saved; each direction's d_c, d_h.
 //     It never reads c, nor the outputs of a single gated step, so those may be left out.
 //   Forward's results: outputs, saved; each direction's c, h.
@@ -17,10 +19,11 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
+#include "cells/layer.h"
 #include "handlers.h"
 #include "instruction_sets.h"
-#include "layer.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -148,6 +151,38 @@ Parameters<Float> NextParameters(Buffers<List>& buffers, const Layer& l, int64_t
   return p;
 }
 
+// Tells from the number of floats which of the vectors are there.
+void NextPacked(Arguments& arguments, Layer& l, int direction) {
+  constexpr ffi::DataType kTypes[] = {ffi::DataType::F32, ffi::DataType::BF16, ffi::DataType::U8};
+  const int64_t values = (l.packed.w_ih + l.packed.w_hh) * ValuesInWord(l.format);
+  Parameters<const float>& p = l.parameters[direction];
+  p.w_ih = arguments.Next("matrices", {l.weight_sets, values}, Need::kRequired,
+                          kTypes[static_cast<int>(l.format)]);
+  p.w_hh = p.w_ih + l.packed.w_ih;
+  arguments.Next("w_hh", {}, Need::kAbsent);
+  if (direction == 0 && arguments.NextIsPresent()) {
+    l.packed.vectors = arguments.PeekSizes("vectors", 2)[1];
+  }
+  const float* vectors = arguments.Next("vectors", {l.weight_sets, l.packed.vectors},
+                                        RequiredIf(l.packed.vectors > 0));
+  arguments.Next("b_hh", {}, Need::kAbsent);
+  arguments.Next("peephole", {}, Need::kAbsent);
+
+  int64_t left = l.packed.vectors - 2 * l.packed.scales;
+  auto take = [&](int64_t size) {
+    left -= size;
+    return std::exchange(vectors, vectors + size);
+  };
+  const int64_t sums = GateCount(l.cell) * l.hidden;
+  if (left >= 2 * sums) {
+    p.b_ih = take(sums);
+    p.b_hh = take(sums);
+  }
+  if (left >= 3 * l.hidden && l.cell == Cell::kLstm) p.peephole = take(3 * l.hidden);
+  Check(left == 0, "vectors", "has a size that fits no cell");
+  if (l.packed.scales) l.scales[direction] = vectors;
+}
+
 // Completes a layer that holds only its options.
 void ReadLayer(Arguments& arguments, Need c, Layer& l) {
   const auto sizes = arguments.PeekSizes("inputs", 4);
@@ -160,14 +195,26 @@ void ReadLayer(Arguments& arguments, Need c, Layer& l) {
   l.mask = arguments.Next<bool>("mask", {l.groups, l.rows, l.steps}, Need::kOptional, kBool);
   l.restarts = arguments.Next<bool>("restarts", {l.groups, l.rows, l.steps, l.directions},
                                     Need::kOptional, kBool);
-  const auto weights = arguments.PeekSizes("w_ih", 3);
+  const auto weights = arguments.PeekSizes("w_ih", l.is_packed ? 2 : 3);
   l.weight_sets = weights[0];
-  l.hidden = std::max<int64_t>(1, weights[1] / GateCount(l.cell));
+  if (l.is_packed) {
+    // This also keeps the sizes below from overflowing.
+    Check(1.0 * l.hidden * (l.hidden + l.input) <= weights[1], "matrices", "is too small");
+    Check(l.format != Format::kInt8 || std::max(l.input, l.hidden) <= kMostInt8Depth, "a matrix",
+          "is too deep for int8");
+    l.packed = PackedMatrices(l);
+  } else {
+    l.hidden = std::max<int64_t>(1, weights[1] / GateCount(l.cell));
+  }
   Check(l.groups % l.weight_sets == 0, "w_ih", "has a number of sets that does not divide groups");
   const Need peephole = l.cell == Cell::kLstm ? Need::kOptional : Need::kAbsent;
   for (int d = 0; d < l.directions; ++d) {
-    l.parameters[d] =
-        NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired, peephole);
+    if (l.is_packed) {
+      NextPacked(arguments, l, d);
+    } else {
+      l.parameters[d] =
+          NextParameters<const float>(arguments, l, l.weight_sets, Need::kRequired, peephole);
+    }
     l.initial[d] = arguments.NextState<const float>(l, c);
     l.reset[d] = arguments.NextStateIfAny<const float>(l);
   }
@@ -175,6 +222,7 @@ void ReadLayer(Arguments& arguments, Need c, Layer& l) {
 
 template <bool Save>
 void RunForward(Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+  Check(!(Save && l.is_packed), "packed_units", "is only for inference");
   ReadLayer(arguments, Need::kRequired, l);
   ForwardBuffers buffers;
   buffers.outputs = results.NextSteps("outputs", l, l.directions * l.hidden);
@@ -186,6 +234,7 @@ void RunForward(Layer& l, Arguments& arguments, Results& results, const Threads&
 }
 
 void RunBackward(Layer& l, Arguments& arguments, Results& results, const Threads& threads) {
+  Check(!l.is_packed, "packed_units", "is only for inference");
   ReadLayer(arguments, Need::kOptional, l);
   BackwardBuffers buffers;
   const Need outputs = l.steps > 1 || SavedCount(l.cell) == 0 ? Need::kRequired : Need::kOptional;
@@ -214,12 +263,18 @@ template <auto Run>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
                   ffi::RemainingRets result_list, int64_t present_arguments,
                   int64_t present_results, int64_t cell, int64_t directions, bool reverse,
-                  bool time_major, float forget_bias, float cell_clip) {
+                  bool time_major, float forget_bias, float cell_clip, int64_t format,
+                  int64_t packed_units) {
   return WithErrors([&] {
     Check(cell >= 0 && cell <= static_cast<int>(Cell::kRelu), "cell", "is not one of 0 to 3");
     Check(directions == 1 || directions == 2, "directions", "is not 1 or 2");
     Check(cell_clip > 0, "cell_clip", "is not positive");
+    Check(packed_units >= 0, "packed_units", "is negative");
     Layer layer;
+    layer.format = AsFormat(format);
+    layer.is_packed = packed_units > 0;
+    layer.hidden = packed_units;
+    Check(layer.is_packed || layer.format != Format::kInt8, "format", "needs packed weights");
     layer.cell = static_cast<Cell>(cell);
     layer.directions = directions;
     layer.reverse = reverse;
@@ -244,7 +299,9 @@ auto Binding() {
       .Attr<bool>("reverse")
       .Attr<bool>("time_major")
       .Attr<float>("forget_bias")
-      .Attr<float>("cell_clip");
+      .Attr<float>("cell_clip")
+      .Attr<int64_t>("format")
+      .Attr<int64_t>("packed_units");
 }
 
 }  // namespace
@@ -277,8 +334,8 @@ extern "C" {
 const char* jax_rnn_cpu_instruction_sets() {
   static const std::string names = [] {
     std::string text;
-    for (const auto* set : jax_rnn::InstructionSets()) {
-      text += (text.empty() ? "" : " ") + std::string(set->name);
+    for (const auto& set : jax_rnn::InstructionSets()) {
+      text += (text.empty() ? "" : " ") + std::string(set.name);
     }
     return text;
   }();
@@ -286,6 +343,12 @@ const char* jax_rnn_cpu_instruction_sets() {
 }
 
 const char* jax_rnn_cpu_instruction_set() { return jax_rnn::CurrentInstructionSet().name; }
+
+// How the current instruction set multiplies in a format, or null if there is no such format.
+const char* jax_rnn_cpu_products(int format) {
+  if (format < 0 || format >= jax_rnn::kFormatCount) return nullptr;
+  return jax_rnn::CurrentInstructionSet().formats[format]->description;
+}
 
 // An empty name or a zero leaves that choice to the kernel. Returns 0 for an unknown name.
 int jax_rnn_cpu_configure(const char* instruction_set, int threads, int slices) {

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "formats/products.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -14,6 +15,11 @@ namespace jax_rnn {
 
 // As many of the pool's threads as the settings and the machine allow.
 Threads ThreadsOf(xla::ffi::ThreadPool& pool);
+
+inline Format AsFormat(int64_t number) {
+  if (number < 0 || number >= kFormatCount) throw std::invalid_argument("format is not 0, 1 or 2");
+  return static_cast<Format>(number);
+}
 
 template <class Run>
 xla::ffi::Error WithErrors(Run run) {

@@ -6,14 +6,23 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/products.h"
 #include "vector/kernels.h"
 
 namespace jax_rnn {
 
-// Those that this processor can run, the fastest last.
-const std::vector<const VectorKernels*>& InstructionSets();
+// An extension, such as VNNI, is the set that it extends with other products for one format.
+struct InstructionSet : VectorKernels {
+  const char* name;
+  const Products* formats[kFormatCount];
 
-const VectorKernels& CurrentInstructionSet();
+  const Products& products(Format format) const { return *formats[static_cast<int>(format)]; }
+};
+
+// Those that this processor can run, the fastest last.
+const std::vector<InstructionSet>& InstructionSets();
+
+const InstructionSet& CurrentInstructionSet();
 
 // An empty name selects the fastest. Returns false, changing nothing, if there is no such set here.
 bool SelectInstructionSet(std::string_view name);

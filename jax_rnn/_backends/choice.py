@@ -131,7 +131,9 @@ def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: Non
             arrays = Arrays(constants, carry, steps, rules)
             rows = jax.tree.leaves(steps)[0].shape[:1]
             settings = call.spec.reverse, call.time_major, call.implementation, call.precision
-            compiled, line = compile_loop(way, Loop(cell, rows, *settings), arrays)
+            compiled, line = compile_loop(
+                way, Loop(cell, rows, *settings, call.product_dtype), arrays
+            )
             note(line)
             if compiled is not None:
                 return compiled(arrays)

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     backward: bool
     time_major: bool
     is_padded: bool  # Whether the inputs are fit to show at skipped steps. Otherwise zeros are.
+    product_dtype: str | None = None  # See `Loop`.
 
 
 class Ran(NamedTuple):
@@ -68,7 +69,7 @@ class CompiledKernel(Kernel[Settings]):
         """Runs a pass on arrays by their `Place.kind`. Only the backward one has `d_carry`."""
 
     @abc.abstractmethod
-    def describe(self) -> str:
+    def describe(self, product_dtype: str | None) -> str:
         """A few words for `explain`."""
 
     def bytes_held(self) -> int:

@@ -188,7 +188,7 @@ class _Plan:
         )
         static = loop.implementation, loop.precision, loop.backward, loop.time_major
         operands = Operands(weights, inputs, carry, mask, None, fixed)
-        settings = Settings(*static, is_padded=self._pads(arrays))
+        settings = Settings(*static, self._pads(arrays), loop.product_dtype)
         final, results = autodiff.run(self.kernel, settings, operands, loop.time_major)
 
         timed |= {var: layout.parted(var, a) for var, a in zip(parts.results, results, strict=True)}
@@ -220,7 +220,10 @@ class _Plan:
     def describe(self) -> str:
         """A few words for `explain`."""
         moving = Gradients(*(tuple(map(is_float, own)) for own in self.kernel.core.types))
-        line, found = self.kernel.describe(), self.kernel.differentiated(moving)
+        line, found = (
+            self.kernel.describe(self.loop.product_dtype),
+            self.kernel.differentiated(moving),
+        )
         if count := len(self.parts.before) + len(self.parts.after):
             line += f", and {count} operations outside the loop"
         return f"{line} (gradients are the scan's: {found})" if isinstance(found, str) else line

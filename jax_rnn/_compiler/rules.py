@@ -19,7 +19,7 @@ ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
     convert_element_type cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
     is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or pow rem
-    round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
+    reduce_precision round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
 )
 # These only guide derivatives, which have been taken by now, or sharding and scheduling.
 _IDENTITIES = frozenset(

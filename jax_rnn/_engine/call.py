@@ -9,7 +9,9 @@ import numpy as np
 from jax_rnn._cells import Cell, cell_of
 from jax_rnn._cells.gated import GatedCell
 from jax_rnn._cells.layer_norm import LayerNormParams
+from jax_rnn._cells.rounded import with_rounded_products
 from jax_rnn._cells.varied import VariedCell
+from jax_rnn._packing.rounding import Narrow
 from jax_rnn._params import Carry, StackParams
 from jax_rnn._spec import Spec
 from jax_rnn._types import Implementation, Shape
@@ -55,15 +57,24 @@ class Call:
     implementation: Implementation  # What the user asked for.
     options: Options = Options()
     resets_partly: bool = False  # Whether `reset_carry` has a None.
+    product_dtype: Narrow | None = None  # What the factors of matrix products are rounded to.
+    is_packed: bool = False  # Whether each cell's parameters are a `PackedCell`.
+
+    @property
+    def is_varied(self) -> bool:
+        """Whether the options make its cell a `VariedCell`."""
+        return bool(
+            self.options.layer_norm or self.options.zoneout or self.options.recurrent_dropout
+        )
 
     @property
     def cell(self) -> Cell[Any]:
         """The spec's cell, with the options that change its step."""
         cell, options = cell_of(self.spec), self.options
-        if not (options.layer_norm or options.zoneout or options.recurrent_dropout):
-            return cell
-        assert isinstance(cell, GatedCell)
-        return VariedCell(self.spec, cell, options.epsilon, options.zoneout)
+        if self.is_varied:
+            assert isinstance(cell, GatedCell)
+            cell = VariedCell(self.spec, cell, options.epsilon, options.zoneout)
+        return with_rounded_products(cell, self.product_dtype) if self.product_dtype else cell
 
 
 class Arguments(NamedTuple):

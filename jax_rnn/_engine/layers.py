@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._cells.varied import VariedCell, VariedParams
+from jax_rnn._cells.varied import VariedParams
 from jax_rnn._engine import chunks, noise
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._flat import from_flat
+from jax_rnn._packing.layout import unpack_cell
 from jax_rnn._params import Carry
 from jax_rnn._spec import layer_spec
 from jax_rnn._types import PyTree
@@ -175,7 +176,9 @@ def cell_by_cell(
         own: PyTree = (field[0] if field else None for field in cells)
         params, reset_carry, norm, kept_units = own
         inputs: PyTree = timed.inputs
-        if isinstance(call.cell, VariedCell):
+        if call.is_packed:
+            params = unpack_cell(params, inputs.dtype)
+        if call.is_varied:
             scale = kept_units
             if kept_units is not None:
                 ones = jnp.ones(kept_units.shape, inputs.dtype)

@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_rnn._engine import chunks
 from jax_rnn._engine.time import Rules, Steps, TimedStep, scan_steps
+from jax_rnn._packing.rounding import Narrow
 from jax_rnn._sharding import type_without_axis, vary_like, zeros_with_axis
 from jax_rnn._tracing import Traced, trace
 from jax_rnn._types import Implementation, PyTree, Shape
@@ -26,6 +27,7 @@ class Loop:
     time_major: bool  # Whether arrays that span time have it first in memory.
     implementation: Implementation
     precision: str | None
+    product_dtype: Narrow | None = None  # If the cell rounds the factors of its products to it.
 
 
 class Arrays(NamedTuple):

@@ -83,7 +83,9 @@ def _run_with(
 ) -> tuple[Carry, Outputs]:
     """Runs in the backend's type, and returns results in the user's."""
     cast = timed._replace(inputs=timed.inputs.astype(runner.dtype))
-    arrays: PyTree = (*cast_floats((cells, carry), runner.dtype), cast, kept_features)
+    params = cells.params if call.is_packed else cast_floats(cells.params, runner.dtype)
+    cells = cast_floats(cells._replace(params=()), runner.dtype)._replace(params=params)
+    arrays: PyTree = (cells, cast_floats(carry, runner.dtype), cast, kept_features)
     final, outputs = layers.run(runner, call, *vary_like(arrays, arrays))
     final = jax.tree.map(lambda new, old: new.astype(old.dtype), final, carry)
     if runner.dtype != call.state_dtype and timed.mask is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+from jax.typing import DTypeLike
 
 from jax_rnn._backends import choice
 from jax_rnn._cells import cell_of
@@ -35,6 +36,7 @@ def rnn(
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[PyTree, ...]:
     """Runs a stack as `jax_rnn.rnn` does, with any mix of the options below.
@@ -71,7 +73,7 @@ def rnn(
     )  # fmt: skip
     return choice.run_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
-        dropout_key, checkpoint_every, implementation, *options,
+        dropout_key, checkpoint_every, implementation, *options, product_dtype,
     ))  # fmt: skip
 
 
@@ -94,6 +96,7 @@ def explain(
     time_major: bool = False,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> str:
     """Says which implementation `research.rnn` runs for these arguments, as `jax_rnn.explain`.
@@ -112,7 +115,7 @@ def explain(
     )  # fmt: skip
     return choice.explain_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
-        dropout_key, checkpoint_every, implementation, *options,
+        dropout_key, checkpoint_every, implementation, *options, product_dtype,
     ))  # fmt: skip
 
 
@@ -129,6 +132,7 @@ def step(
     reset: ArrayOrList | None = None,
     reset_carry: CarryLike | None = None,
     dropout_key: jax.Array | None = None,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[Carry, jax.Array]:
     """Runs one step as `jax_rnn.step` does, with the options of `research.rnn`.
@@ -151,7 +155,7 @@ def step(
     final, outputs = rnn(
         spec, params, inputs, carry, layer_norm=layer_norm, epsilon=epsilon, zoneout=zoneout,
         mask=mask, resets=resets, reset_carry=reset_carry, time_major=True,
-        dropout_key=dropout_key, implementation=implementation,
+        dropout_key=dropout_key, product_dtype=product_dtype, implementation=implementation,
     )  # fmt: skip
     return final, outputs[0]
 

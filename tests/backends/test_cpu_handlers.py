@@ -28,6 +28,9 @@ def calls():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.ffi, "ffi_call", recording)
+        packed = case.replace(params=jax_rnn.pack(SPEC, case.params, dtype="int8"))
+        rnn_cases.infer.lower(packed, "cpu")
+        found["packed"] = found.pop(TARGETS[0])
         for run in (rnn_cases.infer, rnn_cases.train):
             jax.jit(lambda case, run=run: run(case, "cpu")).lower(case)
     return found
@@ -96,11 +99,28 @@ def test_the_backward_pass_of_several_steps_needs_the_outputs(calls):
         ("cell", 1, "w_ih"),
         ("directions", 3, "directions"),
         ("results", 0, "missing"),
+        ("format", 3, "format"),
+        ("format", 2, "needs packed weights"),
+        ("packed_units", 5, "needs rank 2"),
     ],
 )
 def test_attributes_are_checked(calls, name, value, message):
     arguments, results, attributes = calls[TARGETS[0]]
     assert_refused(message, TARGETS[0], arguments, results, {**attributes, name: np.int64(value)})
+
+
+def test_packed_buffers_are_checked(calls):
+    arguments, results, attributes = calls["packed"]
+    assert not np.any(launch(TARGETS[0], arguments, results, attributes)[0])
+    for index, buffer in enumerate(arguments):
+        changed = list(arguments)
+        changed[index] = buffer.update(shape=(*buffer.shape[:-1], buffer.shape[-1] + 4))
+        assert_refused("has shape|fits no cell", TARGETS[0], changed, results, attributes)
+    for name, value in (("format", 1), ("packed_units", 4), ("packed_units", 2**30)):
+        assert_refused(
+            "matrices", TARGETS[0], arguments, results, {**attributes, name: np.int64(value)}
+        )
+    assert_refused("only for inference", TARGETS[1], arguments, results, attributes)
 
 
 @pytest.mark.parametrize("isa", cpu.instruction_sets())

@@ -1,8 +1,8 @@
 // Runs the CPU kernel without XLA, so that it can be sanitized whole or run under an emulator.
 //
 // It reads one layer from standard input, as test_native_builds.py writes it, and then writes the
-// results of both passes once for each instruction set and split. Every array is a heap block of
-// exactly its size, so that a sanitizer sees any overrun.
+// results of both passes (for packed weights, of the forward one) once for each instruction set and
+// split. Every array is a heap block of exactly its size, so that a sanitizer sees any overrun.
 
 #include <cmath>
 #include <cstdio>
@@ -11,8 +11,8 @@
 #include <thread>
 #include <vector>
 
+#include "cells/layer.h"
 #include "instruction_sets.h"
-#include "layer.h"
 #include "threads.h"
 
 namespace {
@@ -59,6 +59,7 @@ void RunBothPasses(const Layer& l, BackwardBuffers backward, const Threads& thre
   for (int d = 0; d < l.directions; ++d) forward.final[d] = state();
   backward.outputs = forward.outputs = results.Add(row_steps * l.directions * l.hidden);
   backward.saved = forward.saved = saved.empty() ? nullptr : saved.data();
+  if (l.is_packed) return Forward(l, forward, threads);
   for (int d = 0; d < l.directions; ++d) {
     const auto& p = l.parameters[d];
     backward.d_parameters[d] = {results.Add(sums * l.input), results.Add(sums * l.hidden),
@@ -84,6 +85,9 @@ int main() {
   l.hidden = sizes[4];
   l.directions = sizes[5];
   l.reverse = sizes[6];
+  l.format = static_cast<Format>(sizes[7]);
+  l.is_packed = sizes[8];
+  if (l.is_packed) l.packed = PackedMatrices(l);
   l.forget_bias = options[0];
   l.cell_clip = options[1];
   l.inputs = Read<float>();
@@ -95,6 +99,7 @@ int main() {
     l.parameters[d] = {Read<float>(), Read<float>(), Read<float>(), Read<float>(), Read<float>()};
     l.initial[d] = {Read<float>(), Read<float>()};
     backward.d_final[d] = {Read<float>(), Read<float>()};
+    l.scales[d] = Read<float>();
   }
 
   std::vector<std::thread> helpers;
@@ -102,9 +107,9 @@ int main() {
   auto drop = [](std::function<void()>) {};  // A pool so busy that no helper ever comes.
   const Threads splits[] = {{1, 0, start},  {3, 1, start},  {8, 2, start},
                             {64, 5, start}, {64, 0, start}, {6, 3, drop}};
-  for (const VectorKernels* set : InstructionSets()) {
-    SelectInstructionSet(set->name);
-    std::fprintf(stderr, "%s\n", set->name);
+  for (const InstructionSet& set : InstructionSets()) {
+    SelectInstructionSet(set.name);
+    std::fprintf(stderr, "%s\n", set.name);
     for (const Threads& threads : splits) {
       RunBothPasses(l, backward, threads);
       for (; !helpers.empty(); helpers.pop_back()) helpers.back().join();

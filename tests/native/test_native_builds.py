@@ -1,4 +1,7 @@
-"""The CPU kernel under the sanitizers, and its NEON build under qemu, held to the reference."""
+"""The CPU kernel under the sanitizers, and its NEON build under qemu, held to the reference.
+
+One build emulates the dot product instructions of x86-64, so their paths run on any processor.
+"""
 
 import os
 import platform
@@ -10,8 +13,9 @@ import jax
 import numpy as np
 import pytest
 import rnn_cases
+import rounding
 
-from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
+from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec, pack
 from jax_rnn._backends import cpu
 from jax_rnn._engine.time import restarts
 from jax_rnn._spec import runs_backward
@@ -20,7 +24,8 @@ HERE = Path(__file__).parent
 SPLITS = 6  # In harness.cc.
 ALL = rnn_cases.STEP_ARGUMENTS
 BUILDS = {
-    "address": ["-DJAX_RNN_SANITIZE=ON", "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined"],
+    "address": ["-DJAX_RNN_SANITIZE=ON", "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined",
+                f"-DJAX_RNN_EMULATOR={HERE / 'emulated.h'}"],
     "thread": ["-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-fsanitize=thread -O1"],
     "neon": ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
              "-DCMAKE_EXE_LINKER_FLAGS=-static"],
@@ -44,6 +49,14 @@ CASES = [
     (ElmanSpec(33, 141), 9, 5, ALL),
     (ElmanSpec(2, 15, nonlinearity="relu", reverse=True), 5, 6, ("resets",)),
 ]
+NARROW_CASES = [
+    (LSTMSpec(1, 1), 1, 1, ()),
+    (LSTMSpec(5, 37, bidirectional=True, peephole=True, cell_clip=0.6, forget_bias=1), 7, 5, ALL),
+    (GRUSpec(67, 83, reverse=True), 13, 3, ("seq_lengths",)),
+    (GRUSpec(3, 16, bias=False), 6, 2, ()),
+    (ElmanSpec(2071, 20), 2, 2, ()),
+]
+EXTENSIONS = {"avx2": ("avx2_vnni",), "avx512": ("avx512_vnni", "avx512_bf16")}
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -56,7 +69,10 @@ def harness(request, tmp_path_factory):
             pytest.skip("cross-compiling is for x86-64 hosts; on Arm the other builds are NEON")
         if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
             pytest.fail("install Debian's g++-aarch64-linux-gnu and qemu-user")
-        command, sets = ["qemu-aarch64", *command], ("neon",)
+        command, sets = ["qemu-aarch64", *command], ("neon", "neon_dot")
+    if name == "address":
+        bases = [each for each in sets if each not in sum(EXTENSIONS.values(), ())]
+        sets = tuple(each for base in bases for each in (base, *EXTENSIONS.get(base, ())))
     if name == "thread":  # Older runtimes of this sanitizer fail under address randomization.
         command = ["setarch", "-R", *command]
     headers = f"-DJAX_RNN_FFI_INCLUDE_DIR={jax.ffi.include_dir()}"
@@ -65,7 +81,20 @@ def harness(request, tmp_path_factory):
     return command, sets
 
 
-def encode(case):
+def packed_arrays(cell):
+    """The matrices as words, the biases and peepholes, and the scales."""
+    words = np.asarray(cell.matrices).view(np.float32)
+    matrices = np.split(words, [words.size * cell.layout.matrix_sizes()[0] // cell.matrices.size])
+    vectors = np.asarray([] if cell.vectors is None else cell.vectors, np.float32)
+    parts, shapes = (
+        np.split(vectors, np.cumsum(cell.layout.vector_sizes())),
+        dict(cell.layout.shapes),
+    )
+    own = [parts.pop(0) if name in shapes else None for name in ("b_ih", "b_hh", "peephole")]
+    return matrices + own, np.concatenate(parts)
+
+
+def encode(case, dtype="float32", is_packed=False):
     spec, real = case.spec, case.real_steps()
     sizes = [
         cpu.kernel._cell(spec),
@@ -73,6 +102,8 @@ def encode(case):
         spec.hidden_size,
         spec.num_directions,
         spec.reverse,
+        ["float32", "bfloat16", "int8"].index(dtype),
+        is_packed,
     ]
     options = [getattr(spec, "forget_bias", 0), getattr(spec, "cell_clip", None) or np.inf]
     fresh = None
@@ -81,32 +112,75 @@ def encode(case):
         fresh = np.stack([restarts(case.steps["resets"], real, backward=b) for b in ways], -1)
     arrays = [np.int64(sizes), np.float32(options), case.with_padding(np.nan).inputs]
     arrays += [None if real.all() else real, fresh, case.cotangent[1]]
-    for params, carry, d_carry in zip(case.params, case.carry, case.cotangent[0], strict=True):
-        arrays += cpu.kernel._cell_arrays(params, carry) + cpu.kernel._state_arrays([d_carry])
+    cells = pack(spec, case.params, dtype=dtype) if is_packed else case.params
+    for cell, carry, d_carry in zip(cells, case.carry, case.cotangent[0], strict=True):
+        plain = None if is_packed else [cell.w_ih, cell.w_hh, cell.b_ih, cell.b_hh, cell.peephole]
+        weights, scales = (plain, None) if plain else packed_arrays(cell)
+        arrays += [*weights, *cpu.kernel._state_arrays([carry, d_carry]), scales]
     arrays = [np.empty(0) if array is None else array for array in arrays]
     return b"".join(np.int64(array.size).tobytes() + array.tobytes() for array in arrays)
+
+
+def run_each_way(harness, *arguments):
+    """The results of each instruction set and split, as one row of floats."""
+    command, sets = harness
+    done = subprocess.run(command, input=encode(*arguments), capture_output=True, timeout=300)
+    assert (done.returncode, tuple(done.stderr.decode().split())) == (0, sets), done.stderr.decode()
+    return np.frombuffer(done.stdout, np.float32).reshape(len(sets) * SPLITS, -1)
+
+
+def cut_like(floats, like):
+    leaves, tree = jax.tree.flatten(like)
+    parts = np.split(floats, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    return tree.unflatten(p.reshape(leaf.shape) for p, leaf in zip(parts, leaves, strict=True))
 
 
 def decode(floats, expected, directions):
     """Cuts one run's results like `expected`, adding up the directions' input gradients."""
     d_params, d_inputs, d_carry = expected.gradients
-    leaves, tree = jax.tree.flatten((expected.values, d_params, [d_inputs] * directions, d_carry))
-    parts = np.split(floats, np.cumsum([leaf.size for leaf in leaves])[:-1])
-    arrays = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-    values, d_params, shares, d_carry = tree.unflatten(arrays)
+    like = expected.values, d_params, [d_inputs] * directions, d_carry
+    values, d_params, shares, d_carry = cut_like(floats, like)
     return values, (d_params, sum(shares), d_carry)
 
 
 @pytest.mark.parametrize("spec, batch, time, steps", CASES)
 def test_every_instruction_set_and_split_matches_the_reference(harness, spec, batch, time, steps):
-    command, sets = harness
     case = rnn_cases.draw(spec, batch, time, steps)
-    done = subprocess.run(command, input=encode(case), capture_output=True, timeout=300)
-    assert (done.returncode, tuple(done.stderr.decode().split())) == (0, sets), done.stderr.decode()
     expected = rnn_cases.expected(case)
-    for run in np.frombuffer(done.stdout, np.float32).reshape(len(sets) * SPLITS, -1):
+    for run in run_each_way(harness, case):
         results = decode(run, expected, spec.num_directions)
         for got, want, tolerance in zip(
             results, expected, rnn_cases.TOLERANCES["float32"], strict=True
         ):
             rnn_cases.assert_close(got, want, tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("spec, batch, time, steps", NARROW_CASES)
+def test_packed_weights(harness, spec, batch, time, steps, dtype):
+    case = rnn_cases.draw(spec, batch, time, steps)
+    for run in np.unique(run_each_way(harness, case, dtype, True), axis=0):
+        values = cut_like(run, case.cotangent)
+        rnn_cases.assert_close(values, rounding.run_reference(case, dtype, follow=values[1])[:2])
+
+
+@pytest.mark.parametrize("spec, batch, time, steps", NARROW_CASES)
+def test_training_in_bfloat16(harness, spec, batch, time, steps):
+    case = rnn_cases.draw(spec, batch, time, steps)
+    like = rnn_cases.expected(case)
+    for run in np.unique(run_each_way(harness, case, "bfloat16"), axis=0):
+        values, gradients = decode(run, like, spec.num_directions)
+        expected = rnn_cases.expected(case, rounding.run_reference(case, "bfloat16", values[1]))
+        rnn_cases.assert_close(values, expected.values)
+        rnn_cases.assert_close(gradients, expected.gradients, rounding.GRADIENT_TOLERANCE)
+
+
+def test_extreme_int8_products_are_exact(harness):
+    matrix, vectors = rounding.extreme_factors()
+    spec = ElmanSpec(matrix.shape[1], len(matrix), bias=False, nonlinearity="relu")
+    case = rnn_cases.draw(spec, len(vectors), 1)
+    params = (case.params[0]._replace(w_ih=matrix, w_hh=0 * case.params[0].w_hh),)
+    case = case.replace(params=params, inputs=vectors[:, None])
+    for run in run_each_way(harness, case, "int8", True):
+        outputs = cut_like(run, case.cotangent)[1][:, 0]
+        np.testing.assert_array_equal(outputs, np.maximum(vectors @ matrix.T, 0))

@@ -52,7 +52,7 @@ def layer_calls():
     for function in (jax_rnn.unroll, jax_rnn.explain_unroll):
         yield call(function, cell, GRU.carry[0], GRU.inputs, resets=ones(2, 4))
     yield call(jax_rnn.params_size, spec)
-    yield call(jax_rnn.to_flat, spec, params)
+    yield from (call(f, spec, params) for f in (jax_rnn.to_flat, jax_rnn.pack))
     yield from (call(f, spec, flat) for f in (jax_rnn.from_flat, jax_rnn.to_canonical))
     yield call(jax_rnn.from_canonical, spec, *filled(jax_rnn.to_canonical, spec, flat))
     yield call(optim.as_tree, optax.sgd(0.1), spec)

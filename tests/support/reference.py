@@ -37,12 +37,26 @@ class Result(NamedTuple):
     margin: float
 
 
-def rnn(spec, params, inputs, carry=None, *, seq_lengths=None, mask=None, resets=None):
-    """Runs `spec` over `inputs` of shape [batch, time, features]."""
+def rnn(
+    spec,
+    params,
+    inputs,
+    carry=None,
+    *,
+    seq_lengths=None,
+    mask=None,
+    resets=None,
+    rounding=None,
+    follow=None,
+):
+    """Runs `spec` over `inputs` of shape [batch, time, features].
+
+    `rounding` acts on both factors of each product. For `follow`, see rounding.py.
+    """
     inputs = np.asarray(inputs, np.float64)
     batch, time, _ = inputs.shape
     rows = _cut_into_sequences(batch, time, seq_lengths, mask, resets)
-    cells = [_CELLS[type(spec).__name__](spec, weights) for weights in params]
+    cells = [_CELLS[type(spec).__name__](spec, weights, rounding) for weights in params]
     directions = (False, True) if spec.bidirectional else (spec.reverse,)
     if carry is None:
         states = [[np.zeros((batch, size)) for size in cell.state_sizes] for cell in cells]
@@ -53,7 +67,8 @@ def rnn(spec, params, inputs, carry=None, *, seq_lengths=None, mask=None, resets
     for layer in range(spec.num_layers):
         halves = []
         for k, backward in enumerate(directions, start=layer * len(directions)):
-            final, half, pull = _run_cell(cells[k], inputs, states[k], rows, backward)
+            seen = None if follow is None else np.split(np.asarray(follow), len(cells), -1)[k]
+            final, half, pull = _run_cell(cells[k], inputs, states[k], rows, backward, seen)
             finals.append(final)
             halves.append(half)
             pullbacks.append(pull)
@@ -99,7 +114,7 @@ def _cut_into_sequences(batch, time, seq_lengths, mask, resets):
     return rows
 
 
-def _run_cell(cell, inputs, initial, rows, backward):
+def _run_cell(cell, inputs, initial, rows, backward, follow):
     outputs = np.zeros((*inputs.shape[:2], cell.state_sizes[-1]))
     final = [part.copy() for part in initial]
     tapes = []
@@ -114,6 +129,8 @@ def _run_cell(cell, inputs, initial, rows, backward):
             for t in steps:
                 state, pull = cell.step(state, inputs[b, t])
                 outputs[b, t] = state[-1]
+                if follow is not None:
+                    state = [*state[:-1], np.float64(follow[b, t])]
                 tape[-1].append((t, pull))
         for whole, part in zip(final, state, strict=True):
             whole[b] = part
@@ -138,13 +155,15 @@ def _run_cell(cell, inputs, initial, rows, backward):
 class _Cell:
     """`step(state, x)` returns the new state and `pull(*d_state) -> (d_old_state, d_x)`."""
 
-    def __init__(self, spec, weights):
-        self.spec = spec
+    def __init__(self, spec, weights, rounding):
+        self.spec, self.rounding = spec, rounding
         self.weights = {
             name: np.asarray(w, np.float64)
             for name, w in zip(FIELDS, weights, strict=True)
             if w is not None
         }
+        if rounding:
+            self.weights |= {k: rounding(w) for k, w in self.weights.items() if k.startswith("w_")}
         self.state_sizes = [spec.hidden_size]
         self.grads = {}
         self.margin = np.inf
@@ -156,6 +175,7 @@ class _Cell:
     def affine(self, side, x, rows=slice(None)):
         """`w x + b` for the side "ih", "hh" or "hr", and the function from its cotangent to x's."""
         w, bias = self.weights[f"w_{side}"][rows], self.weights.get(f"b_{side}")
+        x = self.rounding(x) if self.rounding else x
 
         def pull(d):
             self.grads[f"w_{side}"][rows] += d[:, None] * x
@@ -216,8 +236,8 @@ class _GRU(_Cell):
 
 
 class _LSTM(_Cell):
-    def __init__(self, spec, weights):
-        super().__init__(spec, weights)
+    def __init__(self, spec, weights, rounding):
+        super().__init__(spec, weights, rounding)
         self.state_sizes = [spec.hidden_size, spec.proj_size or spec.hidden_size]
 
     def step(self, state, x):

@@ -47,7 +47,8 @@ Array AsArray(const ffi::AnyBuffer& buffer, const Job& job, int64_t& sets) {
 
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   Words slots, Words code, Words sections, Words tables,
-                  ffi::Span<const int64_t> sizes, bool reverse, bool time_major, bool descending) {
+                  ffi::Span<const int64_t> sizes, bool reverse, bool time_major, bool descending,
+                  int64_t format) {
   return WithErrors([&] {
     Require(sizes.size() == 3 && *std::min_element(sizes.begin(), sizes.end()) > 0,
             "sizes must be three positive numbers");
@@ -58,6 +59,7 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
     job.reverse = reverse;
     job.time_major = time_major;
     job.descending = descending;
+    job.format = AsFormat(format);
     int64_t sets = 0, groups = job.groups;
     for (size_t index = 0; index < arguments.size(); ++index) {
       const auto buffer = arguments.get<ffi::AnyBuffer>(index);
@@ -99,7 +101,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_rnn_cpu_program, jax_rnn::Handle,
                                   .Attr<xla::ffi::Span<const int64_t>>("sizes")
                                   .Attr<bool>("reverse")
                                   .Attr<bool>("time_major")
-                                  .Attr<bool>("descending"));
+                                  .Attr<bool>("descending")
+                                  .Attr<int64_t>("format"));
 
 extern "C" const char* jax_rnn_cpu_operations() { return jax_rnn::OperationNames(); }
 

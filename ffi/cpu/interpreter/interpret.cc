@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <vector>
 
 #include "../instruction_sets.h"
@@ -78,16 +79,24 @@ class Machine {
         job_(job),
         shape_(shape),
         kernels_(CurrentInstructionSet()),
+        products_(kernels_.products(job.format)),
         slots_(program.slots.size()),
         routines_(program.code.size()) {}
 
   void LayOut(Scratch& scratch) {
     for (size_t index = 0; index < slots_.size(); ++index) {
       const Slot& slot = program_.slots[index];
-      const int64_t rows = slot.kind == kPacked ? slot.depth : shape_.rows[slot.kind];
+      const int64_t rows = slot.kind == kPacked ? slot.depth + 1 : shape_.rows[slot.kind];
       slots_[index] = scratch.Take(rows * StrideOf(slot) + 16);
     }
     factors_ = scratch.Take(shape_.rows[kBlock], SpreadStride(shape_.outer_width));
+    int64_t spare = 0;
+    for (const Instruction& in : program_.code) {
+      const int64_t rows = shape_.rows[kBlock], depth = in.extra;
+      if (in.op == kProduct) spare = std::max(spare, SpareFloats(job_.format, rows, depth));
+      if (in.op == kOuter) spare = std::max(spare, SpareFloats(job_.format, depth, rows));
+    }
+    spare_ = scratch.Take(spare);
     for (int64_t*& own : positions_) own = scratch.Take<int64_t>(shape_.rows[kBlock]);
   }
 
@@ -201,29 +210,27 @@ class Machine {
     const auto& [a, b, c] = in.from;
     const int64_t width = in.width, depth = in.extra;
     if (op == kProduct) {
-      kernels_.multiply({rows, width, depth, at(a), a.stride, 1, b.data, 0, at(c), c.stride,
-                         at(in.to), in.to.stride, descending});
+      products_.multiply({rows, width, depth, at(a), a.stride, 1, b.data, 0, at(c), c.stride,
+                          at(in.to), in.to.stride, spare_, descending});
     } else if (op == kOuter) {
       for (int64_t r = 0; r < rows; ++r)
-        kernels_.pack_row(at(b) + r * b.stride, r, rows, width, factors_);
-      kernels_.multiply(
-          {depth, width, rows, at(a), 1, a.stride, factors_, 0, in.array, width, in.array, width});
-    } else if (op == kPack) {
-      for (int64_t k = 0; k < depth; ++k)
-        kernels_.pack_row(in.array + k * width, k, depth, width, in.to.data);
+        products_.pack_row(at(b) + r * b.stride, r, rows, width, factors_);
+      products_.multiply({depth, width, rows, at(a), 1, a.stride, factors_, 0, in.array, width,
+                          in.array, width, spare_});
     } else {
-      const int64_t padded = CeilDivide(width, kernels_.lanes) * kernels_.lanes;
-      kernels_.pack_transposed(in.array, width, 0, depth, padded, in.to.data);
+      products_.pack(in.array, op == kPackTransposed, depth, width, in.to.data);
     }
   }
 
   const Program& program_;
   const Job& job_;
   const Shape& shape_;
-  const VectorKernels& kernels_;
+  const InstructionSet& kernels_;
+  const Products& products_;
   std::vector<float*> slots_;
   std::vector<Routine> routines_;
   float* factors_ = nullptr;  // An outer product's right side, packed.
+  float* spare_ = nullptr;
   int64_t* positions_[kArrayKindCount] = {};
   int64_t set_ = -1;  // Whose weights the setup has read.
 };
@@ -232,6 +239,12 @@ class Machine {
 
 void Interpret(const Program& program, const Job& job, const Threads& threads) {
   Check(program, job);
+  for (const Instruction& in : program.code) {
+    const bool too_deep = in.op == kProduct && in.extra > kMostInt8Depth;
+    if (job.format == Format::kInt8 && (in.op == kOuter || too_deep)) {
+      throw std::invalid_argument("the program has a product that int8 cannot do");
+    }
+  }
   const Sequences sequences(job);
   const Shape shape(program, job, sequences, threads);
   std::vector<Machine> machines(shape.workers, Machine(program, job, shape));

@@ -55,6 +55,7 @@
   X(round, 1, RoundAway(a))                                     \
   X(round_to_bfloat16, 1, RoundToBfloat16(a))                   \
   X(round_to_even, 1, RoundToEven(a))                           \
+  X(round_to_format, 1, ReducePrecision(a, n))                  \
   X(rsqrt, 1, 1.0f / Sqrt(a))                                   \
   X(rsqrt_of_sum, 2, 1.0f / Sqrt(a + b))                        \
   X(select_n, 3, a != 0.0f ? c : b)                             \

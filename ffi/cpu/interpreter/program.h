@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "../formats/products.h"
 #include "../timeline.h"
 #include "operations.h"
 
@@ -73,6 +74,7 @@ struct Array {
 struct Job : Timeline {
   int64_t weight_sets = 1;  // Divides groups; consecutive groups share a set.
   bool descending = false;  // Whether it goes through the steps last to first, as a gradient does.
+  Format format = Format::kFloat32;  // Of all products with weights, and of their gradients.
   std::vector<Array> arguments, results;
 };
 

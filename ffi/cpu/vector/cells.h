@@ -60,14 +60,14 @@ JAX_RNN_INLINE void LstmForward(const ForwardStep s) {
         const float* sums = s.sums + r * s.sums_stride + u;
         float* state = s.c + r * s.padded + u;
         const Vec previous = Load(state);
-        Vec i = Load(sums), f = Load(sums + s.padded);
+        Vec i = Load(sums), f = Load(sums + s.gate_stride);
         if constexpr (Peephole) {
           i += Load(s.peephole + u, lanes) * previous;
           f += Load(s.peephole + s.hidden + u, lanes) * previous;
         }
         i = Sigmoid(i);
         f = Sigmoid(f);
-        const Vec g = Tanh(Load(sums + 2 * s.padded));
+        const Vec g = Tanh(Load(sums + 2 * s.gate_stride));
         Store(state, Clamp(f * previous + i * g, -s.cell_clip, s.cell_clip));
         if (s.save) {
           StoreEach(row.saved + u, s.hidden, lanes, {i, f, g});
@@ -77,7 +77,7 @@ JAX_RNN_INLINE void LstmForward(const ForwardStep s) {
   ForEachUnit(
       s, JAX_RNN_UNIT_BODY {
         const Vec c = Load(s.c + r * s.padded + u);
-        Vec o = Load(s.sums + r * s.sums_stride + 3 * s.padded + u);
+        Vec o = Load(s.sums + r * s.sums_stride + 3 * s.gate_stride + u);
         if constexpr (Peephole) o += Load(s.peephole + 2 * s.hidden + u, lanes) * c;
         o = Sigmoid(o);
         Emit(s, row, u, lanes, o * Tanh(c));
@@ -133,9 +133,9 @@ JAX_RNN_INLINE void GruForward(const ForwardStep s) {
         const float* from_x = s.sums + r * s.sums_stride + u;
         const float* from_h = s.recurrent_sums + r * s.sums_stride + u;
         const Vec reset = Sigmoid(Load(from_x) + Load(from_h));
-        const Vec z = Sigmoid(Load(from_x + s.padded) + Load(from_h + s.padded));
-        const Vec product = Load(from_h + 2 * s.padded);
-        const Vec n = Tanh(Load(from_x + 2 * s.padded) + reset * product);
+        const Vec z = Sigmoid(Load(from_x + s.gate_stride) + Load(from_h + s.gate_stride));
+        const Vec product = Load(from_h + 2 * s.gate_stride);
+        const Vec n = Tanh(Load(from_x + 2 * s.gate_stride) + reset * product);
         Emit(s, row, u, lanes, (1.0f - z) * n + z * Load(row.previous_h + u));
         if (s.save) {
           StoreEach(row.saved + u, s.hidden, lanes, {reset, z, n, product});

@@ -87,6 +87,22 @@ JAX_RNN_INLINE Vec RoundAway(Vec x) {
   return WithSign(below + Truth(Abs(x) - below >= 0.5f), x);
 }
 
+// As XLA's, where `format` is 256 times the bits of the exponent, plus those of the mantissa.
+JAX_RNN_INLINE Vec ReducePrecision(Vec x, int64_t format) {
+  const int64_t exponent = format >> 8, dropped = 23 - (format & 255);
+  Bits bits = (Bits)x;
+  if (dropped > 0) {
+    const uint32_t last = 1u << dropped;
+    bits = (bits + (last / 2 - 1) + (bits >> static_cast<uint32_t>(dropped) & 1)) & ~(last - 1);
+  }
+  if (exponent > 0 && exponent < 8) {
+    const uint32_t reach = (1u << (exponent - 1)) - 1;
+    const Bits power = bits >> 23 & 255, sign = bits & kSignBit;
+    bits = power > 127 + reach ? sign | 0x7f800000u : power <= 127 - reach ? sign : bits;
+  }
+  return x == x ? (Vec)bits : x;
+}
+
 // exp(x) = 2^n * (1 + fraction), with the power in two factors so that neither overflows.
 struct WideExponential {
   Vec first, second, fraction;

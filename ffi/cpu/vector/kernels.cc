@@ -4,23 +4,27 @@
 
 #include "cells.h"
 #include "instructions.h"
-#include "products.h"
-#include "unpacked.h"
 
-#define JAX_RNN_QUOTE(name) #name
-#define JAX_RNN_NAME(name) JAX_RNN_QUOTE(name)
+namespace jax_rnn {
+namespace {
 
-namespace jax_rnn::JAX_RNN_ISA {
+void AddRows(const float* rows, int64_t count, int64_t stride, int64_t columns, float* sum) {
+  constexpr int64_t kRowsAtOnce = 8;  // As many streams as a prefetcher follows well.
+  for (int64_t first = 0; first < count; first += kRowsAtOnce) {
+    const int64_t last = Least(count, first + kRowsAtOnce);
+    ForEachVector(columns, [&](int64_t column, int64_t lanes) __attribute__((always_inline)) {
+      Vec total = {};
+      for (int64_t row = first; row < last; ++row)
+        total += Load(rows + row * stride + column, lanes);
+      Store(sum + column, total + Load(sum + column, lanes), lanes);
+    });
+  }
+}
 
-extern const VectorKernels kKernels = {JAX_RNN_NAME(JAX_RNN_ISA),
-                                       kLanes,
-                                       Multiply,
-                                       MultiplyUnpacked,
-                                       PackRow,
-                                       PackTransposed,
-                                       AddRows,
-                                       StepForward,
-                                       StepBackward,
-                                       RoutineFor};
+}  // namespace
 
-}  // namespace jax_rnn::JAX_RNN_ISA
+namespace JAX_RNN_ISA {
+extern const VectorKernels kKernels = {kLanes, AddRows, StepForward, StepBackward, RoutineFor};
+}
+
+}  // namespace jax_rnn

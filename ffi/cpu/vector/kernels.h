@@ -1,56 +1,15 @@
-// The arithmetic, built once for each instruction set. It knows nothing of time, threads or XLA.
+// The arithmetic other than products, built once for each instruction set. It knows nothing of
+// time, threads or XLA.
 
 #ifndef JAX_RNN_CPU_VECTOR_KERNELS_H_
 #define JAX_RNN_CPU_VECTOR_KERNELS_H_
 
 #include <cstdint>
 
+#include "../cells/layer.h"
 #include "../interpreter/routine.h"
-#include "../layer.h"
 
 namespace jax_rnn {
-
-// A strip of this depth stays in the second cache while all rows pass over it. Blocks small enough
-// for the first cache measured slower.
-constexpr int64_t kDepthBlock = 1024;
-
-// c = start + a b, with a [rows][depth] and b [depth][columns]. Strides count floats.
-//
-// A packed b is cut into strips of a few vectors' columns, and each strip is stored whole, row
-// after row. Its last vector is filled with zeros.
-struct Product {
-  int64_t rows, columns, depth;
-  const float* a;
-  int64_t a_row_stride, a_depth_stride;
-  const float* b;
-  int64_t b_stride;      // 0 if b is packed. Either way, its rows are read in whole vectors.
-  const float* start;    // Null for zeros. It may be c.
-  int64_t start_stride;  // 0 repeats one row.
-  float* c;
-  int64_t c_stride;
-  bool descending = false;  // Takes strips last to first, to find in cache what was used last.
-};
-
-// The product of a, [rows][depth], with the transpose of b, which lies as in a weight matrix.
-struct Term {
-  int64_t depth;
-  const float* a;
-  int64_t a_stride;
-  const float* b;  // [gates][hidden][depth], from the first unit of the slice on.
-};
-
-// c = start + the terms, for a slice of the hidden units. Rows of c are [gates][padded].
-struct UnpackedProduct {
-  int64_t rows, gates, units, padded, hidden;
-  const Term* terms;
-  int term_count;
-  const float* start;
-  int64_t start_stride;
-  float* c;
-  int64_t c_stride;
-  bool descending;
-  float* spare;  // Room for any one a, with `lanes` more rows and its depth counted in fours.
-};
 
 // How far a row's next step lies from this one, in floats, if no step is skipped. Rows are too many
 // and too far apart for the processor to prefetch by itself.
@@ -70,12 +29,12 @@ struct ForwardRow {
 struct ForwardStep {
   Cell cell;
   int64_t rows, units;
-  int64_t padded;  // `units` in whole vectors: the distance between gates, and between rows of c.
+  int64_t padded;  // `units` in whole vectors: the distance between rows of c.
   int64_t hidden;  // The distance between saved vectors, and between peepholes.
   const ForwardRow* row;
-  const float* sums;            // [rows][gates][padded]. For a GRU, the input's part alone.
+  const float* sums;            // [rows][gates][units]. For a GRU, the input's part alone.
   const float* recurrent_sums;  // A GRU's other part.
-  int64_t sums_stride;
+  int64_t sums_stride, gate_stride;
   float* c;
   const float* peephole;
   float cell_clip;
@@ -110,18 +69,7 @@ struct BackwardStep {
 using RoutineFunction = void (*)(const Routine&, const Window&);
 
 struct VectorKernels {
-  const char* name;
   int64_t lanes;
-
-  void (*multiply)(const Product&);
-  void (*multiply_unpacked)(const UnpackedProduct&);
-
-  // Writes row `index` of a packed [depth][columns].
-  void (*pack_row)(const float* row, int64_t index, int64_t depth, int64_t columns, float* packed);
-  // Writes the transpose of `source`, [count][depth], to a packed [depth][columns], from column
-  // `first` on. `first` and `columns` are whole vectors.
-  void (*pack_transposed)(const float* source, int64_t count, int64_t first, int64_t depth,
-                          int64_t columns, float* packed);
 
   // Adds `count` rows to `sum`.
   void (*add_rows)(const float* rows, int64_t count, int64_t stride, int64_t columns, float* sum);

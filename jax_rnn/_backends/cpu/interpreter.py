@@ -15,7 +15,8 @@ from jax_rnn._compiler.split import Abilities
 from jax_rnn._transforms import groups
 from jax_rnn._types import PyTree
 
-_RENAMED = ("add_any", "convert_element_type", "square")  # `tasks` gives these other operations.
+# `tasks` gives these other operations.
+_RENAMED = ("add_any", "convert_element_type", "reduce_precision", "square")
 _SMALL_STEP = 512  # The most floats in the carry's widest array, over all rows.
 
 
@@ -42,10 +43,9 @@ class Interpreter(CompiledKernel):
             if sum(map(_instructions, own.nodes())) > MOST_NODES:
                 raise Unsupported(f"the step has more than {MOST_NODES} operations")
 
-    def describe(self) -> str:
+    def describe(self, product_dtype: str | None) -> str:
         count = sum(map(_instructions, self.inference.nodes()))
-        isa = runtime.instruction_set()
-        return f"the cell compiled to {count} operations, in float32 with {isa} instructions"
+        return f"the cell compiled to {count} operations, {runtime.describe(product_dtype)}"
 
     def slower(self, rows: int, steps: int) -> str | None:
         return costs.why_slower(self.inference, rows, steps)
@@ -99,6 +99,7 @@ class Interpreter(CompiledKernel):
             reverse=call.backward,
             time_major=call.time_major,
             descending=is_backward,
+            format=np.int64(runtime.FORMATS[call.product_dtype]),
         )
         found = dict(zip(targets, values, strict=True))
         return Ran(

@@ -10,12 +10,14 @@ import numpy as np
 from jax_rnn._backends.cpu import runtime
 from jax_rnn._backends.kernel import LayerKernel
 from jax_rnn._engine.call import Call
+from jax_rnn._packing.layout import PackedCell
+from jax_rnn._packing.rounding import rounded
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn._transforms.kernel import Gradients, Operands, Results
 
 _FIRST_CACHE_FLOATS = 8192
-# As in ffi/cpu/layer.h.
+# As in ffi/cpu/cells/layer.h.
 _LSTM, _GRU, _TANH, _RELU = range(4)
 _SAVED_VECTORS: dict[int | None, int] = {_LSTM: 5, _GRU: 4, _TANH: 0, _RELU: 0}
 
@@ -41,8 +43,10 @@ def _in_memory_order(call: Call, steps: Any) -> Any:
     return steps.swapaxes(1, 2) if call.time_major and steps is not None else steps
 
 
-def _cell_arrays(params: CellParams, carry: Any) -> list[Any]:
+def _cell_arrays(params: CellParams | PackedCell, carry: Any) -> list[Any]:
     c, h = carry if isinstance(carry, LSTMCarry) else (None, carry)
+    if isinstance(params, PackedCell):
+        return [params.matrices, None, params.vectors, None, None, c, h]
     return [params.w_ih, params.w_hh, params.b_ih, params.b_hh, params.peephole, c, h]
 
 
@@ -85,6 +89,8 @@ def _launch(
             time_major=call.time_major,
             forget_bias=np.float32(getattr(spec, "forget_bias", 0.0)),
             cell_clip=np.float32(getattr(spec, "cell_clip", None) or np.inf),
+            format=np.int64(runtime.FORMATS[call.product_dtype]),
+            packed_units=np.int64(spec.hidden_size if call.is_packed else 0),
         )
     )
     return [None if result is None else next(values) for result in results]
@@ -97,7 +103,7 @@ def _most_outer_products(spec: Spec) -> int:
 
 
 def _factors_width(spec: Spec) -> int:
-    """An odd number of cache lines, as in ffi/cpu/layer.h."""
+    """An odd number of cache lines, as in ffi/cpu/cells/layer.h."""
     floats = 2 * _sums(spec) + spec.hidden_size + spec.input_size
     return (-(-floats // 16) | 1) * 16
 
@@ -144,7 +150,8 @@ class CpuKernel(LayerKernel):
         return None
 
     def describe(self, call: Call) -> str:
-        return f"the native kernel, in float32 with {runtime.instruction_set()} instructions"
+        weights = " on packed weights" if call.is_packed else ""
+        return f"the native kernel{weights}, {runtime.describe(call.product_dtype)}"
 
     def compute_dtype(self, call: Call) -> np.dtype:
         return np.dtype(np.float32)
@@ -211,6 +218,7 @@ class CpuKernel(LayerKernel):
             w_ih, w_hh, b_ih, b_hh, peephole = arrays
             cell = CellParams(w_ih, w_hh, b_ih, b_hh, peephole=peephole)
             if matrices_in_xla:
+                factors = rounded(factors, call.product_dtype) if call.product_dtype else factors
                 cell = _add_matrix_gradients(spec, cell, _in_memory_order(call, factors))
             weights.append(cell)
             shares.append(_in_memory_order(call, share))

@@ -13,6 +13,7 @@ from jax_rnn._backends.cpu import cores
 
 _PASSES = ("infer", "forward", "backward")
 _MAX_THREADS = 256
+FORMATS = {None: 0, "bfloat16": 1, "int8": 2}  # As in ffi/cpu/formats/products.h.
 
 
 @functools.cache
@@ -21,6 +22,7 @@ def _registered() -> ctypes.CDLL:
     native.jax_rnn_cpu_instruction_sets.restype = ctypes.c_char_p
     native.jax_rnn_cpu_instruction_set.restype = ctypes.c_char_p
     native.jax_rnn_cpu_operations.restype = ctypes.c_char_p
+    native.jax_rnn_cpu_products.restype = ctypes.c_char_p
     for name in _PASSES:
         # The interpreter has one handler, under three names that a profile tells apart.
         handlers = {
@@ -92,6 +94,14 @@ def instruction_sets() -> tuple[str, ...]:
 def instruction_set() -> str:
     """The instruction set in use."""
     return load().jax_rnn_cpu_instruction_set().decode()
+
+
+def describe(product_dtype: str | None) -> str:
+    """A few words for `explain` on the arithmetic in use."""
+    line = f"in float32 with {instruction_set()} instructions"
+    if product_dtype is None:
+        return line
+    return f"{line}, and products in {load().jax_rnn_cpu_products(FORMATS[product_dtype]).decode()}"
 
 
 @contextlib.contextmanager

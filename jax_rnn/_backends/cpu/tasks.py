@@ -101,6 +101,9 @@ def _task(one: Pass, node: Node) -> Task:
     if name == "div" and refs[1].node.op == "literal" and 1e-30 < abs(refs[1].node.detail) < 1e30:
         inverse = dataclasses.replace(refs[1].node, detail=1 / refs[1].node.detail)  # As XLA does.
         return Task("mul", node, [refs[0], refs[1]._replace(node=inverse)])
+    if name == "reduce_precision":
+        bits = 256 * min(params["exponent_bits"], 8) + min(params["mantissa_bits"], 23)
+        return Task("round_to_format", node, refs, (bits, 0))
     if name == "round":
         return Task("round_to_even" if params["rounding_method"] else "round", node, refs)
     return Task("add" if name == "add_any" else name, node, refs)

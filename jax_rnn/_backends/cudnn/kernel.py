@@ -73,6 +73,8 @@ class CudnnKernel(LayerKernel):
     def refusal(self, call: Call) -> str | None:
         if reason := cells.inexpressible(call.spec):
             return reason
+        if call.is_packed or call.product_dtype:
+            return "cuDNN takes neither packed weights nor a `product_dtype`"
         if call.has_resets:
             return "cuDNN has no `resets`"
         if call.steps == 1 and call.implementation is None:

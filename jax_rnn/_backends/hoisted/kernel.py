@@ -71,7 +71,7 @@ class HoistedScan(CompiledKernel):
         for own in filter(None, (one, other)):
             join_products(own)
 
-    def describe(self) -> str:
+    def describe(self, product_dtype: str | None) -> str:
         _, reached, needed = self.inference.sort()
         count = sum(node.op == "product" for node in reached & needed)
         return f"a scan with {count} product{'s' * (count != 1)} left in the loop"

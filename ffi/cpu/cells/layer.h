@@ -1,11 +1,13 @@
 // One recurrent layer, forward and backward, in plain C++. binding.cc joins it to XLA.
 
-#ifndef JAX_RNN_CPU_LAYER_H_
-#define JAX_RNN_CPU_LAYER_H_
+#ifndef JAX_RNN_CPU_CELLS_LAYER_H_
+#define JAX_RNN_CPU_CELLS_LAYER_H_
 
 #include <cstdint>
 
-#include "timeline.h"
+#include "../formats/products.h"
+#include "../sizes.h"
+#include "../timeline.h"
 
 namespace jax_rnn {
 
@@ -20,11 +22,6 @@ constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Ce
 // and n's recurrent product for a GRU. An Elman cell's output is all that its gradient needs.
 constexpr int SavedCount(Cell cell) { return cell == Cell::kLstm ? 5 : cell == Cell::kGru ? 4 : 0; }
 
-constexpr int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// A row stride of an odd number of cache lines, so that rows fall into different cache sets.
-constexpr int64_t SpreadStride(int64_t floats) { return (CeilDivide(floats, 16) | 1) * 16; }
-
 // One direction's parameters, or their gradients. Each has a leading axis of sets.
 template <class Float>
 struct Parameters {
@@ -33,6 +30,14 @@ struct Parameters {
   Float* b_ih = nullptr;      // [gates * hidden], or null
   Float* b_hh = nullptr;      // The same, and null when b_ih is
   Float* peephole = nullptr;  // [3][hidden], or null
+};
+
+// What `jax_rnn.pack` makes of one set of a direction's parameters: an array of words, which holds
+// w_ih and w_hh in panels, and one of floats, which holds b_ih, b_hh, the peepholes and the two
+// matrices' scales, as far as there are any.
+struct PackedSizes {
+  int64_t w_ih, w_hh, scales;  // `scales` are those of one matrix.
+  int64_t vectors = 0;         // All the floats.
 };
 
 // One direction's carry, or its cotangent: [groups][rows][hidden]. Only an LSTM has c.
@@ -48,12 +53,25 @@ struct Layer : Timeline {
   int64_t weight_sets = 1;  // Divides groups; consecutive groups share a set.
   float forget_bias = 0;
   float cell_clip = __builtin_inff();
+  Format format = Format::kFloat32;  // Of the products.
+  // Whether `parameters` point into what `jax_rnn.pack` made, which only Forward takes. Otherwise
+  // the format is not int8.
+  bool is_packed = false;
+  PackedSizes packed = {};
+  const float* scales[2] = {};
 
   const float* inputs = nullptr;  // By step, `input` wide.
   Parameters<const float> parameters[2];
   State<const float> initial[2];
   State<const float> reset[2];  // What a restart restores. Null for zeros.
 };
+
+constexpr PackedSizes PackedMatrices(const Layer& layer) {
+  const int64_t columns = InWhole(kPanel, GateCount(layer.cell) * layer.hidden);
+  const int values = ValuesInWord(layer.format);
+  return {columns * CeilDivide(layer.input, values), columns * CeilDivide(layer.hidden, values),
+          layer.format == Format::kInt8 ? columns : 0};
+}
 
 constexpr int64_t FactorsWidth(const Layer& layer) {
   return SpreadStride((2 * GateCount(layer.cell) + 1) * layer.hidden + layer.input);
@@ -87,4 +105,4 @@ void Backward(const Layer& layer, const BackwardBuffers& buffers, const Threads&
 
 }  // namespace jax_rnn
 
-#endif  // JAX_RNN_CPU_LAYER_H_
+#endif  // JAX_RNN_CPU_CELLS_LAYER_H_

@@ -1,14 +1,14 @@
 // Where streams put their parameters' gradients. A group's first part writes the result itself.
 // The other parts are added to it at the end, in a fixed order.
 
-#ifndef JAX_RNN_CPU_PART_GRADIENTS_H_
-#define JAX_RNN_CPU_PART_GRADIENTS_H_
+#ifndef JAX_RNN_CPU_CELLS_PART_GRADIENTS_H_
+#define JAX_RNN_CPU_CELLS_PART_GRADIENTS_H_
 
 #include <algorithm>
 
+#include "../scratch.h"
 #include "layer.h"
 #include "plan.h"
-#include "scratch.h"
 
 namespace jax_rnn {
 
@@ -73,4 +73,4 @@ class PartGradients {
 
 }  // namespace jax_rnn
 
-#endif  // JAX_RNN_CPU_PART_GRADIENTS_H_
+#endif  // JAX_RNN_CPU_CELLS_PART_GRADIENTS_H_

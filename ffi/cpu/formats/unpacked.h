@@ -1,11 +1,10 @@
 // Products with a weight matrix as it lies, [columns][depth], for calls too short to repay packing.
 
-#ifndef JAX_RNN_CPU_VECTOR_UNPACKED_H_
-#define JAX_RNN_CPU_VECTOR_UNPACKED_H_
+#ifndef JAX_RNN_CPU_FORMATS_UNPACKED_H_
+#define JAX_RNN_CPU_FORMATS_UNPACKED_H_
 
-#include "kernels.h"
-#include "products.h"
-#include "vector.h"
+#include "float32.h"
+#include "strips.h"
 
 namespace jax_rnn {
 namespace {
@@ -183,12 +182,12 @@ void MultiplyByStrips(const UnpackedProduct& p) {
     const int64_t width = Least(kStrip, columns - first);
     for (int64_t v = 0; v < width; v += kLanes) {
       const int64_t count = Least(kLanes, p.units - (first + v) % p.padded);
-      PackTransposed(weights_at(first + v), count, v, term.depth, width, p.spare);
+      PackTransposed<Float32>(weights_at(first + v), count, v, term.depth, width, p.spare);
     }
     const float* next = weights_at(first + width < columns ? first + width : first);
-    MultiplyStrip(
-        {term.depth, term.a, term.a_stride, 1, p.spare, width, p.start + first, p.start_stride,
-         p.c + first, p.c_stride, kLanes, reinterpret_cast<uintptr_t>(next)},
+    MultiplyStrip<FloatArithmetic>(
+        {term.depth, term.a, term.a_stride, 1, p.spare, width, kPanel, p.start + first,
+         p.start_stride, p.c + first, p.c_stride, kLanes, reinterpret_cast<uintptr_t>(next)},
         p.rows, width / kLanes);
   }
 }
@@ -221,4 +220,4 @@ void MultiplyUnpacked(const UnpackedProduct& product) {
 }  // namespace
 }  // namespace jax_rnn
 
-#endif  // JAX_RNN_CPU_VECTOR_UNPACKED_H_
+#endif  // JAX_RNN_CPU_FORMATS_UNPACKED_H_

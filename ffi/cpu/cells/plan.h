@@ -5,17 +5,17 @@
 // cache, a team shares a stream: each thread takes a *slice* of the hidden units, and all meet
 // after each step.
 
-#ifndef JAX_RNN_CPU_PLAN_H_
-#define JAX_RNN_CPU_PLAN_H_
+#ifndef JAX_RNN_CPU_CELLS_PLAN_H_
+#define JAX_RNN_CPU_CELLS_PLAN_H_
 
 #include <algorithm>
 #include <cstdint>
 #include <vector>
 
+#include "../instruction_sets.h"
+#include "../sequences.h"
+#include "../threads.h"
 #include "layer.h"
-#include "sequences.h"
-#include "threads.h"
-#include "vector/kernels.h"
 
 namespace jax_rnn {
 
@@ -40,6 +40,7 @@ struct Stream {
   int direction;
   int64_t workspace;                   // Below Plan::workspaces(), and nobody else's meanwhile.
   Parameters<const float> parameters;  // The group's set.
+  const float* scales;                 // Its scales, if it has any.
 };
 
 enum class Pass { kForward, kBackward };
@@ -49,7 +50,8 @@ class Plan {
   Plan(const Layer& layer, Pass pass, const Threads& threads);
 
   const Layer& layer;
-  const VectorKernels& kernels;
+  const InstructionSet& kernels;
+  const Products& products;
   const Sequences sequences;
   const int64_t gates;
   int workers = 1, parts = 1, slices = 1;
@@ -83,6 +85,8 @@ class Plan {
   }
 
  private:
+  double WeightBytes() const;
+  bool AreFew(Pass pass, double steps, double row_steps, double weight_bytes) const;
   void ChooseSplit(Pass pass, const Threads& threads);
   double Nanoseconds(Pass pass, int threads, int parts, int slices) const;
   Stream StreamAt(int64_t index, int64_t workspace) const;
@@ -99,4 +103,4 @@ Parameters<Float> SetOf(const Parameters<Float>& all, const Layer& layer, int64_
 
 }  // namespace jax_rnn
 
-#endif  // JAX_RNN_CPU_PLAN_H_
+#endif  // JAX_RNN_CPU_CELLS_PLAN_H_

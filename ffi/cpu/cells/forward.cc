@@ -4,19 +4,22 @@
 #include <initializer_list>
 #include <vector>
 
+#include "../scratch.h"
 #include "layer.h"
 #include "plan.h"
-#include "scratch.h"
 
 namespace jax_rnn {
 namespace {
 
-// What one slice of the hidden units works on. Sums are laid out [gates][units.padded].
+// What one slice of the hidden units works on.
 struct SliceSpace {
   Span units;
-  int64_t columns, sums_stride;
-  float *w_ih, *w_hh;            // Packed, unless there are few blocks, or few steps.
-  float* spare;                  // For products with unpacked weights.
+  // In a row of sums, the first gate's units begin at `first_sum`, and the others' follow evenly.
+  int64_t columns, sums_stride, first_sum, gate_stride;
+  ColumnRun runs[4];  // The panels that hold those columns, if the weights came packed.
+  int run_count;
+  float *w_ih, *w_hh;  // Packed here, unless they came so, or there are few blocks, or few steps.
+  float* spare;        // For products.
   float *bias, *recurrent_bias;  // Only a GRU keeps its recurrent parts apart.
   float* inputs;                 // [block_rows][input]
   float* sums;                   // [block_rows][columns]
@@ -24,6 +27,33 @@ struct SliceSpace {
   float* c;                      // [cohort_rows][units.padded]
   float* h[2];                   // [cohort_rows][hidden], shared by the team: even and odd steps.
 };
+
+// Panels take no notice of gates or slices. So a slice multiplies all that hold any of its columns,
+// and leaves room between its gates for the surplus.
+void LayOutSums(const Plan& plan, SliceSpace& s) {
+  const int64_t hidden = plan.layer.hidden, lanes = plan.kernels.lanes;
+  s.first_sum = 0;
+  if (!plan.layer.is_packed) {
+    s.gate_stride = s.units.padded;
+    s.columns = plan.gates * s.units.padded;
+  } else if (plan.slices == 1) {
+    s.gate_stride = hidden;
+    s.columns = plan.gates * hidden + lanes;
+    s.runs[0] = {0, InWhole(lanes, plan.gates * hidden), 0};
+    s.run_count = 1;
+  } else {
+    s.first_sum = s.units.first % kPanel;
+    s.gate_stride = InWhole(kPanel, s.units.count) + 2 * kPanel + hidden % kPanel;
+    s.columns = s.first_sum + plan.gates * s.gate_stride;
+    s.run_count = plan.gates;
+    for (int64_t gate = 0; gate < plan.gates; ++gate) {
+      const int64_t column = gate * hidden + s.units.first, surplus = column % kPanel;
+      s.runs[gate] = {column - surplus, InWhole(lanes, surplus + s.units.count),
+                      s.first_sum + gate * s.gate_stride - surplus};
+    }
+  }
+  s.sums_stride = SpreadStride(s.columns);
+}
 
 class ForwardStream {
  public:
@@ -44,13 +74,12 @@ class ForwardStream {
     for (int slice = 0; slice < plan.slices; ++slice) {
       SliceSpace& s = spaces[slice];
       s.units = plan.Slice(layer.hidden, slice);
-      s.columns = plan.gates * s.units.padded;
-      s.sums_stride = SpreadStride(s.columns);
-      s.w_ih = scratch.Take(plan.few_blocks ? 0 : layer.input, s.columns);
-      s.w_hh = scratch.Take(plan.few_steps ? 0 : layer.hidden, s.columns);
-      const int64_t depth_in_fours = 4 * CeilDivide(std::max(layer.input, layer.hidden), 4);
-      s.spare =
-          scratch.Take(plan.few_blocks ? depth_in_fours : 0, plan.block_rows + plan.kernels.lanes);
+      LayOutSums(plan, s);
+      s.w_ih = scratch.Take(layer.is_packed || plan.few_blocks ? 0 : layer.input, s.columns);
+      s.w_hh = scratch.Take(layer.is_packed || plan.few_steps ? 0 : layer.hidden, s.columns);
+      const int64_t depth = InWhole(4, std::max(layer.input, layer.hidden));
+      s.spare = plan.few_blocks ? scratch.Take(depth, plan.block_rows + plan.kernels.lanes)
+                                : scratch.Take(SpareFloats(layer.format, plan.block_rows, depth));
       s.bias = scratch.Take(s.columns);
       s.recurrent_bias = scratch.Take(s.columns);
       s.inputs = scratch.Take(plan.block_rows, SpreadStride(layer.input));
@@ -103,7 +132,8 @@ class ForwardStream {
     std::fill_n(s.recurrent_bias, s.columns, 0.0f);
     float* const recurrent_bias = layer_.cell == Cell::kGru ? s.recurrent_bias : s.bias;
     for (int64_t gate = 0; gate < plan_.gates; ++gate) {
-      const int64_t row = gate * layer_.hidden + s.units.first, column = gate * s.units.padded;
+      const int64_t row = gate * layer_.hidden + s.units.first;
+      const int64_t column = s.first_sum + gate * s.gate_stride;
       if (layer_.cell == Cell::kLstm && gate == 1) {
         std::fill_n(s.bias + column, s.units.count, layer_.forget_bias);
       }
@@ -111,9 +141,10 @@ class ForwardStream {
         plan_.kernels.add_rows(p.b_ih + row, 1, 0, s.units.count, s.bias + column);
         plan_.kernels.add_rows(p.b_hh + row, 1, 0, s.units.count, recurrent_bias + column);
       }
+      if (layer_.is_packed) continue;
       auto pack = [&](const float* matrix, int64_t depth, float* packed) {
-        plan_.kernels.pack_transposed(matrix + row * depth, s.units.count, column, depth, s.columns,
-                                      packed);
+        plan_.products.pack_transposed(matrix + row * depth, s.units.count, column, depth,
+                                       s.columns, packed);
       };
       if (!plan_.few_blocks) pack(p.w_ih, layer_.input, s.w_ih);
       if (!plan_.few_steps) pack(p.w_hh, layer_.hidden, s.w_hh);
@@ -122,13 +153,18 @@ class ForwardStream {
 
   // The inputs of a block, or the state before step k, times their weights.
   Term InputTerm(const SliceSpace& s) const {
-    const float* weights = stream_.parameters.w_ih + s.units.first * layer_.input;
-    return {layer_.input, s.inputs, SpreadStride(layer_.input),
-            plan_.few_blocks ? weights : s.w_ih};
+    const float* weights =
+        Weights(s, stream_.parameters.w_ih, layer_.input, plan_.few_blocks, s.w_ih);
+    return {layer_.input, s.inputs, SpreadStride(layer_.input), weights};
   }
   Term RecurrentTerm(const SliceSpace& s, int64_t k) const {
-    const float* weights = stream_.parameters.w_hh + s.units.first * layer_.hidden;
-    return {layer_.hidden, s.h[k & 1], h_stride_, plan_.few_steps ? weights : s.w_hh};
+    const float* weights =
+        Weights(s, stream_.parameters.w_hh, layer_.hidden, plan_.few_steps, s.w_hh);
+    return {layer_.hidden, s.h[k & 1], h_stride_, weights};
+  }
+  const float* Weights(const SliceSpace& s, const float* given, int64_t depth, bool in_place,
+                       const float* own) const {
+    return layer_.is_packed ? given : in_place ? given + s.units.first * depth : own;
   }
 
   // sums = start + the terms. `start` is a bias, or `sums` itself.
@@ -136,14 +172,17 @@ class ForwardStream {
                 const float* start, float* sums, bool descending) const {
     auto start_stride = [&] { return start == sums ? s.sums_stride : 0; };
     if (unpacked) {
-      return plan_.kernels.multiply_unpacked({rows, plan_.gates, s.units.count, s.units.padded,
-                                              layer_.hidden, terms.begin(),
-                                              static_cast<int>(terms.size()), start, start_stride(),
-                                              sums, s.sums_stride, descending, s.spare});
+      return plan_.products.multiply_unpacked(
+          {rows, plan_.gates, s.units.count, s.units.padded, layer_.hidden, terms.begin(),
+           static_cast<int>(terms.size()), start, start_stride(), sums, s.sums_stride, descending,
+           s.spare});
     }
     for (const Term& term : terms) {
-      plan_.kernels.multiply({rows, s.columns, term.depth, term.a, term.a_stride, 1, term.b, 0,
-                              start, start_stride(), sums, s.sums_stride, descending});
+      const int64_t first_scale = term.b == stream_.parameters.w_hh ? layer_.packed.scales : 0;
+      const Panels panels = {Offset(stream_.scales, first_scale), s.runs, s.run_count};
+      plan_.products.multiply({rows, s.columns, term.depth, term.a, term.a_stride, 1, term.b, 0,
+                               start, start_stride(), sums, s.sums_stride, s.spare, descending,
+                               layer_.is_packed ? &panels : nullptr});
       start = sums;
     }
   }
@@ -227,7 +266,8 @@ class ForwardStream {
     }
     const Ahead ahead = {cohort.position_step() * output_width_, cohort.time_step() * saved_width};
     plan_.kernels.forward_step({layer_.cell, rows, s.units.count, s.units.padded, layer_.hidden,
-                                row, sums, s.recurrent_sums, s.sums_stride, s.c,
+                                row, sums + s.first_sum, s.recurrent_sums + s.first_sum,
+                                s.sums_stride, s.gate_stride, s.c,
                                 Offset(stream_.parameters.peephole, s.units.first),
                                 layer_.cell_clip, buffers_.saved != nullptr, ahead});
     const int first_unsettled = layer_.restarts ? 0 : cohort.Active(k + 1);

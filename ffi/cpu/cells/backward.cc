@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <vector>
 
+#include "../scratch.h"
 #include "layer.h"
 #include "part_gradients.h"
 #include "plan.h"
-#include "scratch.h"
 
 namespace jax_rnn {
 namespace {
@@ -26,6 +26,7 @@ struct SliceSpace {
   WeightColumns w_hh, w_ih;
   float *d_h, *d_c;  // [cohort_rows][units.padded]
   float* operands;   // A block's inputs or previous outputs, packed.
+  float* spare;      // For products.
   float* d_inputs;   // [block_rows][features.padded]
   // [block_rows][gates * hidden], shared by the team. They differ only for a GRU.
   float *d_sums, *d_recurrent_sums;
@@ -78,6 +79,8 @@ class BackwardStream {
       s.d_c = scratch.Take(plan.cohort_rows, s.units().padded);
       s.operands = scratch.Take(plan.block_rows, SpreadStride(std::max(layer.input, layer.hidden)));
       s.d_inputs = scratch.Take(plan.block_rows, s.features().padded);
+      s.spare = scratch.Take(std::max(SpareFloats(layer.format, plan.block_rows, sums),
+                                      SpareFloats(layer.format, sums, plan.block_rows)));
       s.d_sums = d_sums;
       s.d_recurrent_sums = d_recurrent_sums;
     }
@@ -148,8 +151,8 @@ class BackwardStream {
     if (columns.span.count == 0) return;
     const int64_t first = columns.first_packed;
     for (int64_t row = first; row < sums_; ++row) {
-      plan_.kernels.pack_row(matrix + row * width + columns.span.first, row - first, sums_ - first,
-                             columns.span.count, columns.packed);
+      plan_.products.pack_row(matrix + row * width + columns.span.first, row - first, sums_ - first,
+                              columns.span.count, columns.packed);
     }
   }
 
@@ -226,14 +229,14 @@ class BackwardStream {
   }
 
   // result = start + d_sums times some columns of `matrix`, in rows of whole vectors.
-  void MultiplySums(const float* d_sums, int64_t rows, const WeightColumns& columns,
-                    const float* matrix, int64_t width, const float* start, float* result,
-                    bool descending = false) const {
+  void MultiplySums(const SliceSpace& s, const float* d_sums, int64_t rows,
+                    const WeightColumns& columns, const float* matrix, int64_t width,
+                    const float* start, float* result, bool descending = false) const {
     const int64_t padded = columns.span.padded, first = columns.first_packed;
     auto multiply = [&](int64_t from, int64_t to, const float* b, int64_t b_stride) {
       if (from == to) return;
-      plan_.kernels.multiply({rows, padded, to - from, d_sums + from, sums_stride_, 1, b, b_stride,
-                              start, padded, result, padded, descending});
+      plan_.products.multiply({rows, padded, to - from, d_sums + from, sums_stride_, 1, b, b_stride,
+                               start, padded, result, padded, s.spare, descending});
       start = result;
     };
     multiply(0, first, matrix + columns.span.first, width);
@@ -243,8 +246,9 @@ class BackwardStream {
   // Takes the cotangents of step k's sums to the state before it.
   void PassBack(const SliceSpace& s, const Cohort& cohort, int64_t k, int64_t offset) const {
     const int rows = cohort.Active(k);
-    MultiplySums(s.d_recurrent_sums + offset * sums_stride_, rows, s.w_hh, stream_.parameters.w_hh,
-                 layer_.hidden, layer_.cell == Cell::kGru ? s.d_h : nullptr, s.d_h, k % 2 == 1);
+    MultiplySums(s, s.d_recurrent_sums + offset * sums_stride_, rows, s.w_hh,
+                 stream_.parameters.w_hh, layer_.hidden,
+                 layer_.cell == Cell::kGru ? s.d_h : nullptr, s.d_h, k % 2 == 1);
     for (int r = 0; layer_.restarts && r < rows; ++r) {
       if (!cohort.Restarts(r, k)) continue;
       const Span& units = s.units();
@@ -266,7 +270,7 @@ class BackwardStream {
                    Factor factor) const {
     if (d_matrix) {
       ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
-        plan_.kernels.pack_row(factor(r, k), index, block.rows, width, s.operands);
+        plan_.products.pack_row(factor(r, k), index, block.rows, width, s.operands);
       });
     }
     // With all the units, the gates' rows follow one another.
@@ -275,8 +279,8 @@ class BackwardStream {
     for (int64_t run = 0; run < runs; ++run) {
       const int64_t row = run * layer_.hidden + s.units().first;
       if (float* const result = Offset(d_matrix, row * width)) {
-        plan_.kernels.multiply({rows, width, block.rows, d_sums + row, 1, sums_stride_, s.operands,
-                                0, written ? result : nullptr, width, result, width});
+        plan_.products.multiply({rows, width, block.rows, d_sums + row, 1, sums_stride_, s.operands,
+                                 0, written ? result : nullptr, width, result, width, s.spare});
       }
       if (d_bias) {
         plan_.kernels.add_rows(d_sums + row, block.rows, sums_stride_, rows, d_bias + row);
@@ -314,7 +318,7 @@ class BackwardStream {
 
   void WriteInputGradients(const SliceSpace& s, const Cohort& cohort, const Block& block) const {
     const Span& features = s.features();
-    MultiplySums(s.d_sums, block.rows, s.w_ih, stream_.parameters.w_ih, layer_.input, nullptr,
+    MultiplySums(s, s.d_sums, block.rows, s.w_ih, stream_.parameters.w_ih, layer_.input, nullptr,
                  s.d_inputs);
     ForEachRowStep(cohort, block, [&](int64_t index, int r, int64_t k) {
       float* const to = d_inputs_ + cohort.Position(r, cohort.Time(r, k)) * layer_.input;

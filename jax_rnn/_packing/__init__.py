@@ -1,0 +1,1 @@
+"""Weights that are laid out ahead of their calls, and products in lower precision."""
