@@ -1,13 +1,6 @@
-"""The CPU kernel under the sanitizers, and its NEON build under qemu, held to the reference.
+"""The hand-written cells in the sanitized and NEON builds, held to the reference."""
 
-One build emulates the dot product instructions of x86-64, so their paths run on any processor.
-"""
-
-import os
-import platform
-import shutil
 import subprocess
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,16 +13,8 @@ from jax_rnn._backends import cpu
 from jax_rnn._engine.time import restarts
 from jax_rnn._spec import runs_backward
 
-HERE = Path(__file__).parent
 SPLITS = 6  # In harness.cc.
 ALL = rnn_cases.STEP_ARGUMENTS
-BUILDS = {
-    "address": ["-DJAX_RNN_SANITIZE=ON", "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined",
-                f"-DJAX_RNN_EMULATOR={HERE / 'emulated.h'}"],
-    "thread": ["-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-fsanitize=thread -O1"],
-    "neon": ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-             "-DCMAKE_EXE_LINKER_FLAGS=-static"],
-}  # fmt: skip
 CASES = [
     (LSTMSpec(1, 1), 1, 1, ()),
     (LSTMSpec(16, 32, bias=False), 2, 2, ()),
@@ -56,29 +41,6 @@ NARROW_CASES = [
     (GRUSpec(3, 16, bias=False), 6, 2, ()),
     (ElmanSpec(2071, 20), 2, 2, ()),
 ]
-EXTENSIONS = {"avx2": ("avx2_vnni",), "avx512": ("avx512_vnni", "avx512_bf16")}
-
-
-@pytest.fixture(scope="module", params=BUILDS)
-def harness(request, tmp_path_factory):
-    """The command that runs one build, and the instruction sets that it must go through."""
-    name, folder = request.param, tmp_path_factory.mktemp(request.param)
-    command, sets = [folder / "harness"], cpu.instruction_sets()
-    if name == "neon":
-        if platform.machine() != "x86_64":
-            pytest.skip("cross-compiling is for x86-64 hosts; on Arm the other builds are NEON")
-        if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
-            pytest.fail("install Debian's g++-aarch64-linux-gnu and qemu-user")
-        command, sets = ["qemu-aarch64", *command], ("neon", "neon_dot")
-    if name == "address":
-        bases = [each for each in sets if each not in sum(EXTENSIONS.values(), ())]
-        sets = tuple(each for base in bases for each in (base, *EXTENSIONS.get(base, ())))
-    if name == "thread":  # Older runtimes of this sanitizer fail under address randomization.
-        command = ["setarch", "-R", *command]
-    headers = f"-DJAX_RNN_FFI_INCLUDE_DIR={jax.ffi.include_dir()}"
-    subprocess.run(["cmake", "-S", HERE, "-B", folder, headers, *BUILDS[name]], check=True)
-    subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
-    return command, sets
 
 
 def packed_arrays(cell):
@@ -121,9 +83,9 @@ def encode(case, dtype="float32", is_packed=False):
     return b"".join(np.int64(array.size).tobytes() + array.tobytes() for array in arrays)
 
 
-def run_each_way(harness, *arguments):
+def run_each_way(build, *arguments):
     """The results of each instruction set and split, as one row of floats."""
-    command, sets = harness
+    command, sets = build.command("harness"), build.sets
     done = subprocess.run(command, input=encode(*arguments), capture_output=True, timeout=300)
     assert (done.returncode, tuple(done.stderr.decode().split())) == (0, sets), done.stderr.decode()
     return np.frombuffer(done.stdout, np.float32).reshape(len(sets) * SPLITS, -1)
@@ -144,10 +106,10 @@ def decode(floats, expected, directions):
 
 
 @pytest.mark.parametrize("spec, batch, time, steps", CASES)
-def test_every_instruction_set_and_split_matches_the_reference(harness, spec, batch, time, steps):
+def test_every_instruction_set_and_split_matches_the_reference(build, spec, batch, time, steps):
     case = rnn_cases.draw(spec, batch, time, steps)
     expected = rnn_cases.expected(case)
-    for run in run_each_way(harness, case):
+    for run in run_each_way(build, case):
         results = decode(run, expected, spec.num_directions)
         for got, want, tolerance in zip(
             results, expected, rnn_cases.TOLERANCES["float32"], strict=True
@@ -157,30 +119,30 @@ def test_every_instruction_set_and_split_matches_the_reference(harness, spec, ba
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("spec, batch, time, steps", NARROW_CASES)
-def test_packed_weights(harness, spec, batch, time, steps, dtype):
+def test_packed_weights(build, spec, batch, time, steps, dtype):
     case = rnn_cases.draw(spec, batch, time, steps)
-    for run in np.unique(run_each_way(harness, case, dtype, True), axis=0):
+    for run in np.unique(run_each_way(build, case, dtype, True), axis=0):
         values = cut_like(run, case.cotangent)
         rnn_cases.assert_close(values, rounding.run_reference(case, dtype, follow=values[1])[:2])
 
 
 @pytest.mark.parametrize("spec, batch, time, steps", NARROW_CASES)
-def test_training_in_bfloat16(harness, spec, batch, time, steps):
+def test_training_in_bfloat16(build, spec, batch, time, steps):
     case = rnn_cases.draw(spec, batch, time, steps)
     like = rnn_cases.expected(case)
-    for run in np.unique(run_each_way(harness, case, "bfloat16"), axis=0):
+    for run in np.unique(run_each_way(build, case, "bfloat16"), axis=0):
         values, gradients = decode(run, like, spec.num_directions)
         expected = rnn_cases.expected(case, rounding.run_reference(case, "bfloat16", values[1]))
         rnn_cases.assert_close(values, expected.values)
         rnn_cases.assert_close(gradients, expected.gradients, rounding.GRADIENT_TOLERANCE)
 
 
-def test_extreme_int8_products_are_exact(harness):
+def test_extreme_int8_products_are_exact(build):
     matrix, vectors = rounding.extreme_factors()
     spec = ElmanSpec(matrix.shape[1], len(matrix), bias=False, nonlinearity="relu")
     case = rnn_cases.draw(spec, len(vectors), 1)
     params = (case.params[0]._replace(w_ih=matrix, w_hh=0 * case.params[0].w_hh),)
     case = case.replace(params=params, inputs=vectors[:, None])
-    for run in run_each_way(harness, case, "int8", True):
+    for run in run_each_way(build, case, "int8", True):
         outputs = cut_like(run, case.cotangent)[1][:, 0]
         np.testing.assert_array_equal(outputs, np.maximum(vectors @ matrix.T, 0))
