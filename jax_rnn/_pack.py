@@ -154,7 +154,7 @@ def _check_leaf(name: str, leaf: object, size: int, dtype: np.dtype) -> None:
         )
 
 
-def check_product_dtype(product_dtype: DTypeLike | None, params: PyTree) -> Narrow | None:
+def check_product_dtype(product_dtype: DTypeLike | None, params: PyTree = ()) -> Narrow | None:
     """The type that a call's factors are rounded to, given its checked `params`."""
     name = _dtype_name("product_dtype", product_dtype, ("float32", "bfloat16"))
     if is_packed(params):

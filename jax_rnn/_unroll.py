@@ -8,15 +8,19 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jax_rnn import _compat, _tracing
 from jax_rnn._backends import choice
+from jax_rnn._cells.rounded import call_rounded
 from jax_rnn._checks import as_flags, as_interval, as_key, as_lengths
 from jax_rnn._engine import loop, time
 from jax_rnn._engine.devices import on_each_platform
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._flax.watch import watching_flax_state
+from jax_rnn._pack import check_product_dtype
+from jax_rnn._packing.rounding import Narrow
 from jax_rnn._spec import as_flag, as_size
 from jax_rnn._trees import (
     as_arrays,
@@ -50,6 +54,7 @@ def unroll(
     key: jax.Array | None = None,
     length: int | None = None,
     padding_value: PyTree = 0,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[State, Output]:
     """Runs your own cell over time, compiled, with the padding and reset rules of `rnn`.
@@ -72,6 +77,7 @@ def unroll(
         length: The number of steps, if there are no inputs.
         padding_value: What a skipped step shows the cell for `x`: a number, or one for each part
             of `inputs`. The cell and its gradient must be finite there.
+        product_dtype: The type of the factors of the cell's matrix products, as in `rnn`.
         implementation: None picks the fastest that serves the call. A named one runs or raises.
 
     Returns:
@@ -87,12 +93,10 @@ def unroll(
     """
     layout, step, given = _check(
         cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
-        reverse, checkpoint_every, key, length, padding_value, implementation,
+        reverse, checkpoint_every, key, length, padding_value, product_dtype, implementation,
     )  # fmt: skip
-    if _compat.is_on("jax_disable_jit") and implementation in (
-        None,
-        "xla",
-    ):  # The cell sees numbers.
+    if _compat.is_on("jax_disable_jit") and implementation in (None, "xla"):
+        # Untraced, so that the cell sees numbers.
         axis = len(layout.batch_shape)
         arguments = given.carry, layout.steps_of(given), given.rules
         final, outputs = time.scan_steps(step, *arguments, backward=layout.reverse, axis=axis)
@@ -119,6 +123,7 @@ def explain_unroll(
     key: jax.Array | None = None,
     length: int | None = None,
     padding_value: PyTree = 0,
+    product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> str:
     """Says which implementation `unroll` runs for these arguments, and why not a faster one.
@@ -136,7 +141,7 @@ def explain_unroll(
     """
     layout, step, given = _check(
         cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
-        reverse, checkpoint_every, key, length, padding_value, implementation,
+        reverse, checkpoint_every, key, length, padding_value, product_dtype, implementation,
     )  # fmt: skip
     way = choice.route_for(implementation, None, next(iter(jax.tree.leaves((inputs, carry))), None))
     traced, given = _trace(layout, step, given, implementation)
@@ -169,6 +174,7 @@ class _Layout:
     reverse: bool
     checkpoint_every: int | None
     is_timed: bool  # Whether the loop needs the steps' numbers.
+    product_dtype: Narrow | None
 
     def steps_of(self, given: _Given) -> Steps:
         axis = len(self.batch_shape)
@@ -216,7 +222,8 @@ def _trace(
     )
     time_major = layout.time_axis == 0
     precision = jax.default_matmul_precision.value
-    traced = Loop(cell, layout.batch_shape, layout.reverse, time_major, implementation, precision)
+    settings = layout.reverse, time_major, implementation, precision, layout.product_dtype
+    traced = Loop(cell, layout.batch_shape, *settings)
     return traced, given._replace(carry=carry, constants=constants)
 
 
@@ -235,6 +242,7 @@ def _check(
     key: jax.Array | None,
     length: int | None,
     padding_value: PyTree,
+    product_dtype: DTypeLike | None,
     implementation: Implementation,
 ) -> tuple[_Layout, time.TimedStep, _Given]:
     if not callable(cell):
@@ -270,7 +278,9 @@ def _check(
 
     is_timed = key is not None or not jax.tree.leaves(inputs)
     reverse, every = as_flag("reverse", reverse), as_interval(checkpoint_every)
-    return _Layout(batch_shape, steps, time_axis, reverse, every, is_timed), step, given
+    narrow = check_product_dtype(product_dtype)
+    layout = _Layout(batch_shape, steps, time_axis, reverse, every, is_timed, narrow)
+    return layout, functools.partial(call_rounded, step) if narrow else step, given
 
 
 def _leading_shape(

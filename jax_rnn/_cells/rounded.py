@@ -57,10 +57,14 @@ class _RoundedDots(Cell[Any]):
         return self.base.init(key, input_size, dtype)
 
     def step(self, params: PyTree, carry: PyTree, x: PyTree) -> tuple[PyTree, jax.Array]:
-        trace = jax.make_jaxpr(lambda *a: self.base.step(params, *a), return_shape=True)
-        closed, types = trace(carry, x)
-        results = _run_rounded(closed, jax.tree.leaves((carry, x)))
-        return jax.tree.unflatten(jax.tree.structure(types), results)
+        return call_rounded(lambda *a: self.base.step(params, *a), carry, x)
+
+
+def call_rounded(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Calls `function` with both factors of each matrix product rounded to bfloat16."""
+    closed, types = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = _run_rounded(closed, jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
 def _run_rounded(closed: core.ClosedJaxpr, arguments: Sequence[jax.Array]) -> list[jax.Array]:

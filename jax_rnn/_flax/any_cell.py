@@ -7,6 +7,7 @@ from typing import Protocol, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_rnn._backends.choice import check_implementation
 from jax_rnn._cells.protocol import cast_floats
@@ -17,6 +18,8 @@ from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps
 from jax_rnn._flax.stock import Fused
 from jax_rnn._flax.stored import completed
 from jax_rnn._layers import rnn
+from jax_rnn._pack import check_product_dtype
+from jax_rnn._packing.rounding import Narrow
 from jax_rnn._spec import as_flag
 from jax_rnn._trees import as_arrays, as_next_carry, as_pair, as_reset_carry
 from jax_rnn._types import Implementation, PyTree, Shape, StepFn
@@ -34,6 +37,7 @@ class Layer(Flagged, Protocol):
     cell: PyTree
     reverse: bool
     keep_order: bool
+    product_dtype: DTypeLike | None
     implementation: Implementation
     checkpoint_every: int | None
 
@@ -46,6 +50,7 @@ class Run:
     marks: Marks
     batch_shape: Shape
     time_axis: int
+    product_dtype: Narrow | None
     implementation: Implementation
     checkpoint_every: int | None
     return_carry: bool
@@ -81,8 +86,9 @@ class Run:
             as_flags("mask", marks.mask, leading),
             as_flags("resets", marks.resets, leading),
         )
+        narrow = check_product_dtype(layer.product_dtype)
         every = as_interval(layer.checkpoint_every)
-        return cls(x, marks, batch_shape, axis, layer.implementation, every, **chosen)
+        return cls(x, marks, batch_shape, axis, narrow, layer.implementation, every, **chosen)
 
     @property
     def one_step(self) -> jax.ShapeDtypeStruct:
@@ -118,7 +124,8 @@ class Run:
             dataclasses.replace(cell.spec, reverse=self.reverse), params, x, (self.carry,),
             **self.marks._asdict(), time_major=self.time_major,
             reset_carry=None if self.reset_carry is None else (self.reset_carry,),
-            checkpoint_every=self.checkpoint_every, implementation=self.implementation,
+            checkpoint_every=self.checkpoint_every, product_dtype=self.product_dtype,
+            implementation=self.implementation,
         )  # fmt: skip
         final, outputs = as_flax_returns(final, outputs, self.carry)
         return self._result(final, outputs, flip=self.reverse and not self.keep_order)
@@ -128,17 +135,19 @@ class Run:
         final, outputs = unroll(
             cell, self.carry, self.inputs, **self.marks._asdict(), reset_carry=self.reset_carry,
             batch_ndim=len(self.batch_shape), time_major=self.time_major, reverse=self.reverse,
-            checkpoint_every=self.checkpoint_every, implementation=self.implementation,
+            checkpoint_every=self.checkpoint_every, product_dtype=self.product_dtype,
+            implementation=self.implementation,
         )  # fmt: skip
         return self._result(final, outputs, flip=self.reverse and not self.keep_order)
 
     def check_scan_serves(self, reason: str) -> None:
         """Objects to the options that Flax's scan cannot honour."""
-        if self.implementation not in (None, "xla"):
-            raise ValueError(
-                f"`implementation` is {self.implementation!r}, but only Flax's scan serves this "
-                f"call, since {reason}. Pass implementation=None."
-            )
+        for name in ("implementation", "product_dtype"):
+            if getattr(self, name) not in (None, "xla"):
+                raise ValueError(
+                    f"`{name}` is {getattr(self, name)!r}, but only Flax's scan serves this call, "
+                    f"since {reason}. Pass {name}=None."
+                )
         if self.checkpoint_every is not None:
             warnings.warn(
                 f"`checkpoint_every` does nothing here: the call runs in Flax's scan, since "

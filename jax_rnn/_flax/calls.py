@@ -28,6 +28,7 @@ class Computing(Protocol):
 
     dtype: DTypeLike | None
     param_dtype: DTypeLike
+    product_dtype: DTypeLike | None
     implementation: Implementation
 
 
@@ -84,7 +85,7 @@ def run_sequence(
         input_dropout=module.input_dropout, recurrent_dropout=module.recurrent_dropout,
         reset_carry=override(reset_carry, without_keys(weights.start)), time_major=time_major,
         dropout_key=dropout_key, checkpoint_every=module.checkpoint_every,
-        implementation=module.implementation,
+        product_dtype=module.product_dtype, implementation=module.implementation,
     )  # fmt: skip
     if carry is None:
         final = cast_floats(final, jnp.dtype(module.param_dtype))
@@ -115,7 +116,7 @@ def run_step(
     final, y = research.step(
         spec, params, carry, x, layer_norm=norms, zoneout=zoneout, mask=mask, reset=reset,
         reset_carry=override(reset_carry, without_keys(weights.start)), dropout_key=dropout_key,
-        implementation=module.implementation,
+        product_dtype=module.product_dtype, implementation=module.implementation,
     )  # fmt: skip
     return as_flax_returns(final, y, carry)
 

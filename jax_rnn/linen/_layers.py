@@ -39,6 +39,7 @@ class Weighted(nn.Module):
     carry_init: Initializer | None = None
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
+    product_dtype: DTypeLike | None = None
     implementation: Implementation = None
 
     @nn.nowrap

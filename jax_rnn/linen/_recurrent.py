@@ -173,6 +173,7 @@ class LSTM(_LSTMOptions, _Stack):
         deterministic: Default for a call: turn dropout and zoneout off.
         rng_collection: The stream that dropout and zoneout draw on.
         checkpoint_every: As in `jax_rnn.rnn`.
+        product_dtype: As in `jax_rnn.rnn`.
         implementation: As in `jax_rnn.rnn`.
 
     Examples:

@@ -11,6 +11,7 @@ from flax import linen as nn
 from flax.core import scope as filters
 from flax.core.scope import Filter
 from flax.typing import InOutScanAxis
+from jax.typing import DTypeLike
 
 from jax_rnn._checks import as_float_dtype, as_key
 from jax_rnn._engine.time import Steps
@@ -40,6 +41,7 @@ class RNN(nn.RNN):
     `jax_rnn.rnn`, so the outputs of skipped steps are zero.
 
     Attributes:
+        product_dtype: As in `jax_rnn.rnn`.
         implementation: As in `jax_rnn.rnn`.
         checkpoint_every: As in `jax_rnn.rnn`.
 
@@ -63,6 +65,7 @@ class RNN(nn.RNN):
     variable_carry: Filter = False
     split_rngs: Mapping[Filter, bool] = nn.RNN.split_rngs
     _: dataclasses.KW_ONLY
+    product_dtype: DTypeLike | None = None
     implementation: Implementation = None
     checkpoint_every: int | None = None
 
@@ -172,7 +175,7 @@ def _fused(cell: PyTree, inputs: jax.Array) -> stock.Fused | None:
     """The cell as a stack, if it is certain to compute what the stack does."""
     if has_interceptors():
         return None
-    if type(cell) in _OURS and cell.implementation is None:
+    if type(cell) in _OURS and cell.implementation is None and cell.product_dtype is None:
         spec, weights = cell._spec_and_weights("inputs", inputs)
         dtype = None if cell.dtype is None else as_float_dtype("dtype", cell.dtype)
         return stock.Fused(spec, weights.params, dtype)

@@ -42,6 +42,7 @@ class Weighted(nnx.Module):
     spec: Spec
     dtype: DTypeLike | None
     param_dtype: DTypeLike
+    product_dtype: DTypeLike | None = None  # For a module that was pickled without it.
     implementation: Implementation
 
     def _build(self, spec: Spec, options: Mapping[str, Option]) -> None:
@@ -53,7 +54,7 @@ class Weighted(nnx.Module):
                 "Pass rngs=nnx.Rngs(0)."
             )
         self.spec, self.in_features, self.hidden_features = spec, spec.input_size, spec.hidden_size
-        for name in ("dtype", "param_dtype", "implementation"):
+        for name in ("dtype", "param_dtype", "product_dtype", "implementation"):
             setattr(self, name, options[name])
         layout = self._layout()._replace(flat=as_flag("flat", options["flat"]))
         parts = ("kernel", "recurrent_kernel", "bias")

@@ -140,6 +140,7 @@ class LSTM(_Stack):
         bias_metadata: The same for the biases.
         dtype: The type to compute in. `None` promotes the inputs with the parameters.
         param_dtype: The type of the parameters and of the default carry.
+        product_dtype: As in `jax_rnn.rnn`.
         implementation: As in `jax_rnn.rnn`.
         rngs: Gives a `params` key, and the dropout stream if any rate is positive.
 
@@ -191,6 +192,7 @@ class LSTM(_Stack):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -236,6 +238,7 @@ class GRU(_Stack):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -279,6 +282,7 @@ class Elman(_Stack):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -313,6 +317,7 @@ class LSTMCell(_Cell):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -343,6 +348,7 @@ class GRUCell(_Cell):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -371,6 +377,7 @@ class ElmanCell(_Cell):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:

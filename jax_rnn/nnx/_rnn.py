@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
+from jax.typing import DTypeLike
 
 from jax_rnn._checks import as_float_dtype
 from jax_rnn._engine.time import Steps
@@ -35,6 +36,7 @@ class RNN(nnx.RNN):
     of `jax_rnn.rnn`, so the outputs of skipped steps are zero.
 
     Args:
+        product_dtype: As in `jax_rnn.rnn`.
         implementation: As in `jax_rnn.rnn`.
         checkpoint_every: As in `jax_rnn.rnn`.
 
@@ -58,6 +60,7 @@ class RNN(nnx.RNN):
         state_axes: Mapping[str, int | type[nnx.Carry] | None] | None = None,
         broadcast_rngs: nnx.filterlib.Filter = None,
         rngs: nnx.Rngs | nnx.RngStream | bool = True,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         checkpoint_every: int | None = None,
     ) -> None:
@@ -67,6 +70,7 @@ class RNN(nnx.RNN):
             broadcast_rngs=broadcast_rngs, rngs=rngs,
         )  # fmt: skip
         self.implementation, self.checkpoint_every = implementation, checkpoint_every
+        self.product_dtype = product_dtype
 
     def __call__(
         self,
@@ -170,7 +174,7 @@ def _is_plain(layer: PyTree, dtype: object) -> bool:
 
 def _fused(cell: PyTree, inputs: jax.Array) -> stock.Fused | None:
     """The cell as a stack, if it is certain to compute what the stack does."""
-    if type(cell) in _OURS and cell.implementation is None:
+    if type(cell) in _OURS and cell.implementation is None and cell.product_dtype is None:
         dtype = None if cell.dtype is None else as_float_dtype("dtype", cell.dtype)
         return stock.Fused(cell.spec, cell._weights().params, dtype)
     if type(cell) not in _STOCK or not stock.has_usual_functions(cell.gate_fn, cell.activation_fn):

@@ -69,6 +69,7 @@ class Stack(Layers):
         bias_metadata: Metadata | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        product_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:

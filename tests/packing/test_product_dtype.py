@@ -75,3 +75,16 @@ def test_only_the_argument_lowers_the_precision():
     assert line.startswith("cpu: ") and "products in bfloat16" in line
     with pytest.raises(ValueError, match="For int8, pack"):
         step(product_dtype="int8")
+
+
+@rnn_cases.on("xla", "cpu", "hoisted")
+def test_unroll_rounds_the_products_of_a_closure(implementation):
+    case = draw(ElmanSpec(3, 9, bias=False), 4, 6)
+    (params,), (h,) = case.params, case.carry
+
+    def cell(h, x):
+        return (jnp.tanh(x @ params.w_ih.T + h @ params.w_hh.T),) * 2
+
+    options = {"product_dtype": "bfloat16", "implementation": implementation}
+    outputs = jax_rnn.unroll(cell, h, case.inputs, **options)[1]
+    assert_close(outputs, rounding.run_reference(case, "bfloat16", follow=outputs).outputs)
