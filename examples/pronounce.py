@@ -38,7 +38,13 @@ LEARNING_RATE = 4e-3
 
 
 def fit(
-    model: network.Model, params: Params, words: Padded, phonemes: Padded, epochs: int, seed: int
+    model: network.Model,
+    params: Params,
+    words: Padded,
+    phonemes: Padded,
+    epochs: int,
+    seed: int,
+    product_dtype: str | None = None,
 ) -> Params:
     """Trains with AdamW, at a rate that rises briefly and then falls to zero."""
     rng, lengths = np.random.default_rng(seed), np.maximum(words.lengths, phonemes.lengths)
@@ -55,7 +61,7 @@ def fit(
 
     @jax.jit(donate_argnums=(0, 1))
     def update(params: Params, state: Any, *batch: Padded) -> tuple[Params, Any, jax.Array]:
-        loss, gradients = jax.value_and_grad(network.loss)(params, model, *batch)
+        loss, gradients = jax.value_and_grad(network.loss)(params, model, *batch, product_dtype)
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, loss
 
@@ -69,9 +75,12 @@ def fit(
     return params
 
 
-def pronounce(trained: files.Trained, words: Sequence[str]) -> list[Phonemes]:
-    """The likeliest pronunciation of each spelling."""
+def pronounce(
+    trained: files.Trained, words: Sequence[str], dtype: str | None = None
+) -> list[Phonemes]:
+    """The likeliest pronunciation of each spelling, on weights packed in `dtype` if given."""
     model, params, symbols = trained
+    params = network.packed(model, params, dtype) if dtype else params
     letters = data.encode_words(words, symbols)
     found: dict[int, list[int]] = {}
     width = int(letters.lengths.max())
@@ -105,9 +114,11 @@ def train(args: argparse.Namespace, dictionary: Dictionary) -> files.Trained:
     print(f"Data: {len(training):,} words to train on, {len(held_out):,} held out")
     params = network.init(jax.random.key(args.seed), model, symbols)
     inputs = np.zeros((BATCH_SIZE, data.WIDTHS[0], network.EMBEDDING_SIZE), np.float32)
-    print("Implementation:", jax_rnn.explain(model.encoder, params["encoder"], inputs), flush=True)
+    way = jax_rnn.explain(model.encoder, params["encoder"], inputs, product_dtype=args.products)
+    print("Implementation:", way, flush=True)
 
-    params = fit(model, params, *data.encode_pairs(training, symbols), args.epochs, args.seed)
+    pairs = data.encode_pairs(training, symbols)
+    params = fit(model, params, *pairs, args.epochs, args.seed, args.products)
     trained = files.Trained(model, params, symbols)
     files.save(args.model, trained)
     print(f"Saved the model to {args.model}", flush=True)
@@ -118,6 +129,9 @@ def train(args: argparse.Namespace, dictionary: Dictionary) -> files.Trained:
         correction = "" if guess in listed else f"   (listed as {' '.join(listed[0])})"
         print(f"  {word:<16}{' '.join(guess)}{correction}")
     print(f"word error rate: {word_error_rate(guesses, held_out):.2f}%")
+    if args.pack:
+        rounded = dict(zip(held_out, pronounce(trained, list(held_out), args.pack), strict=True))
+        print(f"with weights packed in {args.pack}: {word_error_rate(rounded, held_out):.2f}%")
     picture(picture_path, trained, guesses)
     print(f"Saved a picture of alignments to {picture_path}")
     return trained
@@ -135,6 +149,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--units", type=int, help=f"in each encoder direction ({FULL['units']})")
     parser.add_argument("--max-words", type=int, help="use only this many words of the dictionary")
     parser.add_argument("--seed", type=int, default=0, help="for everything random (%(default)s)")
+    parser.add_argument("--products", choices=["bfloat16"], help="train with products in this type")
+    parser.add_argument("--pack", choices=["bfloat16", "int8"], help="pronounce in this type")
     parser.set_defaults(**(QUICK if parser.parse_intermixed_args(argv).quick else FULL))
     args = parser.parse_intermixed_args(argv)
     if min(args.epochs, args.units) < 1 or not 0 <= args.seed < 2**32:
@@ -162,7 +178,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except UserError as error:
         sys.exit(f"error: {error}")
     if spellings:
-        for spelling, phonemes in zip(spellings, pronounce(trained, spellings), strict=True):
+        found = pronounce(trained, spellings, args.pack)
+        for spelling, phonemes in zip(spellings, found, strict=True):
             print(f"{spelling}  {' '.join(phonemes)}")
 
 

@@ -50,11 +50,23 @@ def init(key: jax.Array, model: Model, symbols: Symbols) -> Params:
     }
 
 
-def encode(model: Model, params: Params, words: Padded) -> tuple[attention.Memory, Any]:
+def packed(model: Model, params: Params, dtype: str) -> Params:
+    """The parameters, with the recurrent layers packed for inference in this type."""
+    specs = {"encoder": model.encoder, "decoder": model.decoder}
+    return params | {name: jax_rnn.pack(specs[name], params[name], dtype=dtype) for name in specs}
+
+
+def encode(
+    model: Model, params: Params, words: Padded, product_dtype: str | None = None
+) -> tuple[attention.Memory, Any]:
     """Reads the letters. Returns what to attend to, and the decoder's first carry."""
     inputs = params["letters"][words.tokens]
     carry, outputs = jax_rnn.rnn(
-        model.encoder, params["encoder"], inputs, seq_lengths=words.lengths
+        model.encoder,
+        params["encoder"],
+        inputs,
+        seq_lengths=words.lengths,
+        product_dtype=product_dtype,
     )
     memory = attention.prepare(
         model.mechanism, params["attention"], outputs, seq_lengths=words.lengths
@@ -72,26 +84,29 @@ def read_out(
     return combined @ params["readout"] + params["bias"], alignments
 
 
-@jax.jit
+@jax.jit(static_argnames="product_dtype")
 def force(
-    model: Model, params: Params, words: Padded, phonemes: Padded
+    model: Model, params: Params, words: Padded, phonemes: Padded, product_dtype: str | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Logits and alignments for each phoneme, given those before it.
 
     Attention is not fed back into the decoder, so all its steps are one call of the fused kernel.
     """
-    memory, carry = encode(model, params, words)
+    memory, carry = encode(model, params, words, product_dtype)
     previous = jnp.pad(phonemes.tokens[:, :-1], [(0, 0), (1, 0)], constant_values=END)
     inputs = params["phonemes"][previous]
     _, queries = jax_rnn.rnn(
-        model.decoder, params["decoder"], inputs, carry, seq_lengths=phonemes.lengths
-    )
+        model.decoder, params["decoder"], inputs, carry, seq_lengths=phonemes.lengths,
+        product_dtype=product_dtype,
+    )  # fmt: skip
     return read_out(model, params, memory, queries)
 
 
-def loss(params: Params, model: Model, words: Padded, phonemes: Padded) -> jax.Array:
+def loss(
+    params: Params, model: Model, words: Padded, phonemes: Padded, product_dtype: str | None = None
+) -> jax.Array:
     """The smoothed cross-entropy of a phoneme."""
-    logits, _ = force(model, params, words, phonemes)
+    logits, _ = force(model, params, words, phonemes, product_dtype)
     return decoding.sequence_loss(
         logits, phonemes.tokens, seq_lengths=phonemes.lengths, label_smoothing=LABEL_SMOOTHING
     )

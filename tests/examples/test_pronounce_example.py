@@ -49,6 +49,24 @@ def test_it_learns_reports_and_saves(trained):
     assert sorted(file.name for file in path.parent.iterdir()) == ["model.npz", "model.png"]
 
 
+def test_it_learns_in_bfloat16_and_pronounces_in_int8(tmp_path, monkeypatch):
+    monkeypatch.setattr(pronounce.cmudict, "dict", lambda: ENTRIES)
+    options = [
+        "--quick",
+        "--units",
+        "12",
+        "--epochs",
+        "100",
+        "--products",
+        "bfloat16",
+        "--pack",
+        "int8",
+    ]
+    output = run(*options, "--model", tmp_path / "model.npz", "abex")
+    assert "products in bfloat16" in output and output.endswith("abex  AE B EH K S\n")
+    assert float(re.search(r"packed in int8: ([\d.]+)%", output)[1]) < 20
+
+
 def test_words_are_pronounced_without_training_again(trained, monkeypatch):
     monkeypatch.delattr(pronounce, "train")
     output = run("--model", trained[0], "ÁBE", "xa\u2019b be")
