@@ -19,11 +19,12 @@ def negation():
         [number["store"], 4, 0, 0, 0, *ABSENT, *tile, *ABSENT * 2],
     ]
     words = {"slots": [[1, 4, 0]], "code": code, "sections": [0, 0, 3, 0, 0, 0], "tables": [0]}
-    return {name: np.int32(own) for name, own in words.items()} | {"sizes": np.int64([1, 2, 3])}
+    settings = {"sizes": np.int64([1, 2, 3]), "format": np.array(0, np.int64)}
+    return {name: np.int32(own) for name, own in words.items()} | settings
 
 
 def run(program, x=X):
-    flat = {name: words.ravel() for name, words in program.items()}
+    flat = {name: words.ravel() if words.ndim else words[()] for name, words in program.items()}
     call = jax.ffi.ffi_call("jax_rnn_cpu_program_infer", jax.ShapeDtypeStruct(X.shape, X.dtype))
     with jax.default_device(jax.devices("cpu")[0]):
         return np.asarray(call(x, **flat, reverse=False, time_major=False, descending=False))
@@ -48,6 +49,7 @@ def test_the_sound_program_runs():
         ("slots", (0, 0), 7, "no known kind"),
         ("slots", (0, 1), 2**30, "size is out of range"),
         ("sections", 2, 4, "do not cover the code"),
+        ("format", (), 3, "format"),
         ("sizes", 2, 4, "wrong shape"),
         ("sizes", 1, 0, "three positive numbers"),
     ],

@@ -1,6 +1,7 @@
 """What is compiled, what runs as the scan, and what `explain_unroll` says of it."""
 
 import functools
+import re
 
 import cell_fuzz
 import jax
@@ -11,6 +12,7 @@ from jax import lax, nn
 from rnn_cases import TOLERANCES, assert_close
 
 import jax_rnn
+from jax_rnn import convert, decoding
 from jax_rnn._compiler import pipeline
 
 RNG = np.random.default_rng(0)
@@ -217,3 +219,30 @@ def test_a_cell_that_would_be_slower_compiled_runs_as_the_scan(rows, steps, unit
     arrays = jnp.zeros((rows, units)), jnp.zeros((rows, steps, units))
     assert jax_rnn.explain_unroll(cell, *arrays).startswith(start)
     assert jax_rnn.explain_unroll(cell, *arrays, implementation="cpu").startswith("cpu")
+
+
+def kernels_in(function, *arguments):
+    with jax.default_device(jax.devices("cpu")[0]):
+        text = jax.jit(function).lower(*arguments).as_text()
+    return set(re.findall(r"jax_rnn_cpu_(\w+)", text))
+
+
+@pytest.mark.parametrize("gates", [3, 4], ids=["gru", "lstm"])
+def test_an_old_keras_model_runs_compiled(gates):
+    weights = [
+        np.ones(shape, np.float32) for shape in ((5, 16 * gates), (16, 16 * gates), 16 * gates)
+    ]
+    spec, params = convert.from_keras(weights, gate_fn=convert.keras2_hard_sigmoid)
+    assert kernels_in(jax_rnn.rnn, spec, params, np.ones((2, 6, 5), "f")) == {"program_infer"}
+
+
+def test_teacher_forcing_is_compiled_in_both_passes():
+    def loss(w):
+        def step(h, tokens):
+            h = jnp.tanh(w[tokens] + h @ w)
+            return h, nn.log_softmax(h @ w.T)
+
+        tokens = np.ones((4, 6), np.int32)
+        return decoding.teacher_force(step, jnp.zeros((4, 16)), tokens).outputs.sum()
+
+    assert kernels_in(jax.grad(loss), jnp.eye(16)) == {"program_forward", "program_backward"}

@@ -198,7 +198,9 @@ def test_the_report_names_versions_and_checks_the_kernel():
     output = python("-m", "jax_rnn")
     for fact in (jax_rnn.__version__, jax.__version__, cpu.instruction_set()):
         assert fact in output
-    assert re.search(r"^xla: ok.*\ncpu: ok.*agree with xla.*\ncudnn: not in use", output, re.M)
+    for name in ("cpu", "cpu, compiled cells", "hoisted, compiled cells"):
+        assert re.search(f"^{name}: ok.*agree with xla", output, re.M)
+    assert "\nxla: ok" in output and "\ncudnn: not in use" in output
 
 
 def test_the_report_fails_on_a_kernel_that_is_wrong():

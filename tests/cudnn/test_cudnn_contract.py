@@ -107,6 +107,7 @@ def test_what_cudnn_cannot_express_goes_to_the_scan(kernel, monkeypatch, spec, o
     with pytest.raises(ValueError, match=reason):
         jax_rnn.rnn(spec, case.params, case.inputs, **options, implementation="cudnn")
     monkeypatch.setattr("jax_rnn._backends.cpu.KERNEL", kernel)
+    monkeypatch.setattr("jax_rnn._backends.cpu.EMITTER", None)
     line = jax_rnn.explain(spec, case.params, case.inputs, **options)
     assert line.startswith("xla") and reason in line
 
