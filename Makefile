@@ -60,13 +60,13 @@ format: .venv/.lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: .venv-peers/.notebooks
-	$(PEERS)/python benchmarks/peers.py --json out/peers.json $(ARGS)
+	$(PEERS)/python benchmarks/peers.py $(ARGS)
 
 bench-features: .venv/.package
 	$(BIN)/python benchmarks/features.py $(ARGS)
 
 bench-compiler: .venv/.package
-	$(BIN)/python benchmarks/compiler.py $(ARGS)
+	$(BIN)/python benchmarks/compiler.py --json out/compiler.json $(ARGS)
 
 bench-options: .venv/.package
 	$(BIN)/python benchmarks/options.py $(ARGS)

@@ -21,7 +21,7 @@ class Cell(NamedTuple):
 def _weights(**shapes: tuple[int, ...]) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
     return {
-        name: np.float32(rng.normal(0, shape[-2] ** -0.5 if shape[1:] else 0.3, shape))
+        name: rng.normal(0, shape[-2] ** -0.5 if shape[1:] else 0.3, shape).astype(np.float32)
         for name, shape in shapes.items()
     }
 

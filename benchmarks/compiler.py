@@ -19,7 +19,7 @@ import jax_rnn
 from jax_rnn._types import Implementation
 
 SHAPES = ((4, 400, 16, 32), (64, 64, 64, 128), (32, 100, 64, 256))  # Rows, steps, inputs, units.
-MEASURES = ("speed-up", "memory", "compiling")
+MEASURES = ("speed-up", "memory", "compiling", "memory at 10x the steps")
 
 
 def unrolled(cell: cell_zoo.Cell, implementation: Implementation, params: Any, *steps: Any) -> Any:
@@ -29,18 +29,25 @@ def unrolled(cell: cell_zoo.Cell, implementation: Implementation, params: Any, *
     return jax_rnn.unroll(step, cell.carry, inputs, **options)[1]
 
 
+def _bytes(compiled: jax.stages.Compiled) -> int:
+    sizes = compiled.memory_analysis()
+    assert sizes is not None
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+
 def _compare(ways: dict[str, Callable[..., Any]], arguments: Any, rounds: int) -> list[float]:
-    """Our speed-up, and our memory and time to trace and compile as shares of the scan's."""
+    """The `MEASURES`. Memory and compiling are shares of the scan's, and the last of our own."""
     placed, runs, seconds, memory = jax.device_put(arguments), {}, {}, {}
     for name, function in ways.items():
         start = time.perf_counter()
         compiled = jax.jit(function).lower(*placed).compile()
-        seconds[name], sizes = time.perf_counter() - start, compiled.memory_analysis()
-        assert sizes is not None
-        memory[name] = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+        seconds[name], memory[name] = time.perf_counter() - start, _bytes(compiled)
         runs[name] = lambda compiled=compiled: jax.block_until_ready(compiled(*placed))
     times = timing.race(runs, rounds)
-    return [times["scan"] / times["ours"], *(m["ours"] / m["scan"] for m in (memory, seconds))]
+    longer = [jax.ShapeDtypeStruct((10 * len(a), *a.shape[1:]), a.dtype) for a in placed[1:]]
+    growth = _bytes(jax.jit(ways["ours"]).lower(placed[0], *longer).compile()) / memory["ours"]
+    shares = [figures["ours"] / figures["scan"] for figures in (memory, seconds)]
+    return [times["scan"] / times["ours"], *shares, growth]
 
 
 def main() -> None:

@@ -6,10 +6,8 @@ contestant has the same weights, and its outputs are compared with ours before i
 
 import argparse
 import functools
-import json
 import statistics
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import flax_peer
@@ -107,7 +105,6 @@ def main() -> None:
     parser.add_argument(
         "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default"
     )
-    parser.add_argument("--json", type=Path, help="also write the times here, for plot.py")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
@@ -116,7 +113,8 @@ def main() -> None:
     packages = ("jax", "flax", "torch", "onnxruntime")
     print(f"{timing.processor()}, {cpu.instruction_set()}")
     print(", ".join(f"{package} {version(package)}" for package in packages))
-    inference, gradient = compare(cases, gradient=False), compare(cases, gradient=True)
+    inference = compare(cases, gradient=False)
+    compare(cases, gradient=True)
     rate = best_product_rate()
     timing.print_header(
         f"Inference against the best large product, {rate:.0f} GFLOP/s:", "Case", "GFLOP/s", "Share"
@@ -124,9 +122,6 @@ def main() -> None:
     for case in cases:
         achieved = 1e-6 * case.operations / inference[case.name][OURS]
         timing.print_row([case.name, achieved, f"{achieved / rate:.0%}"])
-    if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        arguments.json.write_text(json.dumps({"Inference": inference, "Gradient step": gradient}))
 
 
 if __name__ == "__main__":

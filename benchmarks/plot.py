@@ -1,36 +1,41 @@
-"""Draws the times that `peers.py --json` wrote."""
+"""Draws the speed-ups that `compiler.py --json` wrote."""
 
 import argparse
 import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-
-MARKERS = {"Flax": "o", "PyTorch": "s", "ONNX Runtime": "^"}
+import numpy as np
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path)
+    parser.add_argument("figures", type=Path)
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    modes = json.loads(arguments.times.read_text())
+    records = json.loads(arguments.figures.read_text())
+    cells, shapes = (list(dict.fromkeys(r[key] for r in records)) for key in ("cell", "shape"))
 
-    figure, panels = plt.subplots(
-        1, len(modes), figsize=(10, 4.6), sharey=True, layout="constrained"
-    )
-    for panel, (mode, cases) in zip(panels, modes.items(), strict=True):
-        panel.axvline(1, color="black", label="jax_rnn")
-        for peer, marker in MARKERS.items():
-            ratios = {name: t[peer] / t["jax_rnn"] for name, t in cases.items() if peer in t}
-            if ratios:
-                panel.plot(list(ratios.values()), list(ratios), marker, label=peer)
-        panel.set_xscale("log", base=2)
-        panel.xaxis.set_major_formatter("{x:g}x")
-        panel.set(title=mode, xlabel="Time as a multiple of jax_rnn's")
-        panel.grid(alpha=0.3)
+    figure, panels = plt.subplots(1, 2, figsize=(10, 5.6), sharey=True, layout="constrained")
+    height = 0.8 / len(shapes)
+    for panel, work in zip(panels, ("Inference", "Gradient"), strict=True):
+        for index, shape in enumerate(shapes):
+            leads = [r[f"{work} speed-up"] for r in records if r["shape"] == shape]
+            places = np.arange(len(cells)) + (index + 0.5) * height - 0.4
+            bars = panel.barh(places, leads, height, label=shape)
+            panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        panel.axvline(1, color="black", linewidth=1)
+        panel.set(title=work, xlabel="Speed-up over the cell's own lax.scan")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(cells)), [cell.replace("_", " ") for cell in cells])
     panels[0].invert_yaxis()
-    panels[0].legend(loc="lower right")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(),
+        title="Rows, steps, inputs, units",
+        loc="outside upper center",
+        ncols=len(shapes),
+        frameon=False,
+    )
     figure.savefig(arguments.picture, dpi=90)
 
 
