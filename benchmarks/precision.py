@@ -66,7 +66,7 @@ def inference(cases: list[Case]) -> None:
     for index, case in enumerate(cases):
         others, own = peers(case), {dtype: [packed_runner(case, dtype)] for dtype in DTYPES}
         exact = np.asarray(others["ONNX Runtime float32"][0]()).swapaxes(0, 1)
-        times = timing.race_at_their_best(own | others, rounds=3)
+        times = timing.race_at_their_best(own | others)
         for rank, dtype in enumerate(DTYPES):
             rivals = [times[name] for name in others if name.endswith(DTYPES[: rank + 1])]
             leads[dtype].append(min(rivals) / times[dtype])

@@ -1,6 +1,7 @@
 """The layer normalization of Ba, Kiros and Hinton (2016), for the LSTM and the GRU."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -90,11 +91,27 @@ def check_layer_norm(spec: Spec, norms: object) -> tuple[LayerNormParams, ...]:
     return tuple(norms)
 
 
-def _standardize(x: jax.Array, epsilon: float) -> jax.Array:
+def _centered_and_scale(x: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
     centered = x - x.mean(-1, keepdims=True)
     variance = jnp.mean(centered**2, -1, keepdims=True)
     # At a constant vector the slope is epsilon ** -0.5, which compounds over steps of silence.
-    return centered * jnp.where(variance == 0, 0, jax.lax.rsqrt(variance + epsilon))
+    return centered, jnp.where(variance == 0, 0, jax.lax.rsqrt(variance + epsilon))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardize(x: jax.Array, epsilon: float) -> jax.Array:
+    centered, scale = _centered_and_scale(x, epsilon)
+    return centered * scale
+
+
+@_standardize.defjvp
+def _standardize_jvp(
+    epsilon: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The closed form has half the operations that JAX would derive."""
+    centered, scale = _centered_and_scale(*primals, epsilon)
+    y, (dx,) = centered * scale, tangents
+    return y, scale * (dx - dx.mean(-1, keepdims=True) - y * (y * dx).mean(-1, keepdims=True))
 
 
 def _rescale(x: jax.Array, scale: jax.Array, shift: jax.Array | None) -> jax.Array:

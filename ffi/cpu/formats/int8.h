@@ -14,7 +14,23 @@
 namespace jax_rnn {
 namespace {
 
-typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+// Writes one byte for each lane. GCC would convert the lanes one by one.
+JAX_RNN_INLINE void StoreBytes(void* to, Ints values) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values);
+#elif defined(__AVX2__)
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
+                                         _mm256_extracti128_si256((__m256i)values, 1));
+  const __m128i bytes = _mm_packs_epi16(halves, halves);
+#elif defined(__aarch64__)
+  const int16x4_t halves = vmovn_s32((int32x4_t)values);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(values, Bytes);
+#endif
+  __builtin_memcpy(to, &bytes, kLanes);
+}
 
 // As integers, sizes keep their order, and NaN comes last.
 JAX_RNN_INLINE Ints LargerSize(Ints size, Vec x) {
@@ -93,8 +109,7 @@ JAX_RNN_INLINE RowCode QuantizeRow(const float* row, int64_t depth, float* words
   Store(words + (count - 1) / kLanes * kLanes, Vec{});
   ForEachVector(depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
     const Ints values = scaling.Round(Load(row + k, lanes));
-    const Bytes bytes = __builtin_convertvector(values, Bytes);
-    __builtin_memcpy(words + k / 4, &bytes, sizeof bytes);
+    StoreBytes(words + k / 4, values);
     total += values;
   });
   const uint32_t excess = kExcess * Fold(total, [](Ints a, Ints b) { return a + b; })[0];
