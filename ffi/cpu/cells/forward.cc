@@ -1,7 +1,6 @@
 // The forward time loop. Each block of steps starts with one product for all its inputs.
 
 #include <algorithm>
-#include <initializer_list>
 #include <vector>
 
 #include "../scratch.h"
@@ -168,16 +167,16 @@ class ForwardStream {
   }
 
   // sums = start + the terms. `start` is a bias, or `sums` itself.
-  void Multiply(const SliceSpace& s, int64_t rows, std::initializer_list<Term> terms, bool unpacked,
+  void Multiply(const SliceSpace& s, int64_t rows, const Term* terms, int count, bool unpacked,
                 const float* start, float* sums, bool descending) const {
     auto start_stride = [&] { return start == sums ? s.sums_stride : 0; };
     if (unpacked) {
-      return plan_.products.multiply_unpacked(
-          {rows, plan_.gates, s.units.count, s.units.padded, layer_.hidden, terms.begin(),
-           static_cast<int>(terms.size()), start, start_stride(), sums, s.sums_stride, descending,
-           s.spare});
+      return plan_.products.multiply_unpacked({rows, plan_.gates, s.units.count, s.units.padded,
+                                               layer_.hidden, terms, count, start, start_stride(),
+                                               sums, s.sums_stride, descending, s.spare});
     }
-    for (const Term& term : terms) {
+    for (int index = 0; index < count; ++index) {
+      const Term& term = terms[index];
       const int64_t first_scale = term.b == stream_.parameters.w_hh ? layer_.packed.scales : 0;
       const Panels panels = {Offset(stream_.scales, first_scale), s.runs, s.run_count};
       plan_.products.multiply({rows, s.columns, term.depth, term.a, term.a_stride, 1, term.b, 0,
@@ -244,12 +243,13 @@ class ForwardStream {
   void MultiplyStep(const SliceSpace& s, int64_t k, int rows, int64_t input_rows,
                     float* sums) const {
     const bool gru = layer_.cell == Cell::kGru, descending = k % 2 == 1;
-    const Term input = InputTerm(s), recurrent = RecurrentTerm(s, k);
+    // Passed by address, since copying a struct that was just filled in stalls.
+    const Term terms[] = {InputTerm(s), RecurrentTerm(s, k)};
     if (!gru && input_rows == rows && plan_.few_blocks == plan_.few_steps) {
-      return Multiply(s, rows, {input, recurrent}, plan_.few_steps, s.bias, sums, descending);
+      return Multiply(s, rows, terms, 2, plan_.few_steps, s.bias, sums, descending);
     }
-    if (input_rows > 0) Multiply(s, input_rows, {input}, plan_.few_blocks, s.bias, sums, false);
-    Multiply(s, rows, {recurrent}, plan_.few_steps, gru ? s.recurrent_bias : sums,
+    if (input_rows > 0) Multiply(s, input_rows, terms, 1, plan_.few_blocks, s.bias, sums, false);
+    Multiply(s, rows, terms + 1, 1, plan_.few_steps, gru ? s.recurrent_bias : sums,
              gru ? s.recurrent_sums : sums, descending);
   }
 

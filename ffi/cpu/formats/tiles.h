@@ -155,6 +155,7 @@ TileFunction TileFor(int64_t rows, int64_t vectors, std::integer_sequence<int, I
 // `body(index, first_row, height)` for each.
 template <class Body>
 JAX_RNN_INLINE void ForEachTile(int rows, int most, Body body) {
+  if (rows <= most) return body(0, 0, rows);  // A small step would notice the divisions.
   const int tiles = (rows + most - 1) / most, low = rows / tiles, taller = rows % tiles;
   for (int index = 0, first = 0; index < tiles; ++index) {
     const int height = low + (index < taller);
