@@ -35,7 +35,7 @@ INFERENCE = (
     Case("rows-large", "LSTM", 20, 35, 650, 650),
 )
 GRADIENTS = (CASES["speech"], CASES["language"])
-FRAMES = 2000
+FRAMES, ROUNDS = 400, 10
 
 
 def peers(case: Case) -> dict[str, list[Run]]:
@@ -101,7 +101,8 @@ def latency(cases: list[Case]) -> None:
     """Prints the median and the 99th percentile of a frame's time."""
     timing.print_header("A frame's median / 99th percentile, in µs:", "Case", "Unpacked", *DTYPES)
     for case in cases:
-        found = [np.percentile(frame_microseconds(case, d), [50, 99]) for d in (None, *DTYPES)]
+        rounds = [[frame_microseconds(case, d) for d in (None, *DTYPES)] for _ in range(ROUNDS)]
+        found = np.percentile(rounds, [50, 99], axis=(0, 2)).T
         timing.print_row([case, *(f"{median:.0f} / {tail:.0f}" for median, tail in found)])
 
 
