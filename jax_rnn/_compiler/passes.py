@@ -154,8 +154,12 @@ def training(core: Core, moving: Gradients, abilities: Abilities) -> Training:
         parts = (
             itertools.compress(arrays[kind], flags) for kind, flags in moving._asdict().items()
         )
-        results, pull_back = jax.vjp(of_moving, Gradients(*map(list, parts)))
-        return results, pull_back((arrays["d_carry"], arrays["d_outputs"]))[0]
+        try:
+            results, pull_back = jax.vjp(of_moving, Gradients(*map(list, parts)))
+            return results, pull_back((arrays["d_carry"], arrays["d_outputs"]))[0]
+        except Exception as error:  # A user's rule may refuse what the scan never asks of it.
+            cause = str(error).partition("\n")[0]
+            raise Unsupported(f"the whole step cannot be differentiated: {cause}") from error
 
     d_carry, d_outputs = map(list, _result_types(step, types))
     all_types = {**types._asdict(), "d_carry": d_carry, "d_outputs": d_outputs}

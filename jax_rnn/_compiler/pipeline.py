@@ -19,9 +19,11 @@ from jax_rnn._compiler.layout import Layout, Timed
 from jax_rnn._compiler.passes import Core
 from jax_rnn._compiler.split import Split, split
 from jax_rnn._engine import loop as loops
+from jax_rnn._engine.call import Call
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import guarded_step, move_axis, padded
 from jax_rnn._sharding import explicit_axes, laid_out_like, type_without_axis, vary_like
+from jax_rnn._tracing import nested_equations
 from jax_rnn._transforms import autodiff
 from jax_rnn._transforms.kernel import Gradients, Operands
 from jax_rnn._types import PyTree
@@ -66,7 +68,14 @@ class Compiler(Emitter):
         run = functools.partial(
             loops.in_chunks, plan.run, loop, size=plan.most_steps(steps), recompute=False
         )
-        return Compiled(run, plan.describe, plan.kernel.slower(rows, steps))
+        slower = self._reads_packed_weights(loop) or plan.kernel.slower(rows, steps)
+        return Compiled(run, plan.describe, slower)
+
+    def _reads_packed_weights(self, loop: Loop) -> str | None:
+        for call in map(autodiff.request_of, nested_equations(loop.cell.jaxpr.eqns)):
+            if isinstance(call, Call) and call.is_packed and self.platform == "cpu":
+                return "the cell calls the kernel on packed weights, which compiling would unpack"
+        return None
 
 
 @dataclasses.dataclass

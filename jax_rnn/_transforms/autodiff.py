@@ -53,6 +53,11 @@ def definition_of(eqn: Any) -> Any:
     return _run.flat_definition(**eqn.params) if eqn.primitive is _run.primitive else None
 
 
+def request_of(eqn: Any) -> Any:
+    """If the equation runs a kernel, the `call` that `run` was given."""
+    return eqn.params["static"].call if eqn.primitive is _run.primitive else None
+
+
 # Batching.
 
 

@@ -246,3 +246,28 @@ def test_teacher_forcing_is_compiled_in_both_passes():
         return decoding.teacher_force(step, jnp.zeros((4, 16)), tokens).outputs.sum()
 
     assert kernels_in(jax.grad(loss), jnp.eye(16)) == {"program_forward", "program_backward"}
+
+
+@EMITTERS
+def test_a_rule_that_refuses_matters_only_where_the_scan_would_ask_it(emitter):
+    frozen = jax.custom_jvp(jnp.tanh)
+
+    @frozen.defjvp
+    def refuse(primals, tangents):
+        raise TypeError("frozen")
+
+    def arguments(w):
+        def cell(carry, x):
+            features = frozen(carry[0] + x)
+            h = jnp.tanh(carry[1] @ w + features)
+            return (features, h), h
+
+        return cell, (jnp.zeros((4, 16)),) * 2, jnp.ones((4, 5, 16))
+
+    def gradient(implementation):
+        run = functools.partial(jax_rnn.unroll, implementation=implementation)
+        return jax.grad(lambda w: run(*arguments(w))[1].sum())(jnp.eye(16))
+
+    assert_close(gradient(emitter), gradient("xla"))
+    line = jax_rnn.explain_unroll(*arguments(jnp.eye(16)), implementation=emitter)
+    assert "gradients are the scan's" in line and "frozen" in line

@@ -157,6 +157,14 @@ def test_a_stream_gives_the_sequence_and_copies_no_weights(dtype):
     assert share < {"float32": 1.05, "bfloat16": 0.55, "int8": 0.3}[dtype]
 
 
+def test_a_cell_that_steps_on_packed_weights_keeps_their_kernel():
+    case = packed(draw(LSTMSpec(12, 20), 4, 5), "int8")
+    arguments = functools.partial(jax_rnn.step, case.spec, case.params), case.carry, case.inputs
+    assert_close(jax_rnn.unroll(*arguments), rnn_cases.infer(case, "cpu"))
+    assert "xla: the scan, because the cell calls the kernel" in jax_rnn.explain_unroll(*arguments)
+    assert jax_rnn.explain_unroll(*arguments, implementation="cpu").startswith("cpu: the cell")
+
+
 def test_vmap_over_weights_and_rows():
     cases = [draw(LSTMSpec(3, 5, peephole=True), 2, 4, ("resets",), seed=seed) for seed in range(3)]
 
