@@ -97,6 +97,11 @@ def make_varying(array: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     return getattr(lax, "pvary")(array, axes)  # noqa: B009  Only older JAX has it.
 
 
+def without_constants(closed: Any) -> Any:
+    """The jaxpr alone. In newer JAX, `closed.jaxpr` still holds the constants' values."""
+    return closed.jaxpr.replace(constvars=closed.jaxpr.constvars)
+
+
 def rule_names(eqn: Any) -> tuple[str, ...]:
     """The equation's parameters that hold a custom derivative."""
     return _RULES.get(eqn.primitive.name, ())

@@ -22,7 +22,7 @@ class Traced:
     """A function's program. Two are equal if they compute the same from the same constants."""
 
     def __init__(self, closed: Any, in_tree: Any, out_types: PyTree, derivatives: bool) -> None:
-        self.jaxpr, self.in_tree = closed.jaxpr, in_tree
+        self.jaxpr, self.in_tree = _compat.without_constants(closed), in_tree
         self.out_tree = jax.tree.structure(out_types)
         self._derivatives = derivatives
 

@@ -1,6 +1,6 @@
 """JAX's debugging switches, solvers and serialization, on the layers."""
 
-import importlib
+import importlib.util
 import pkgutil
 
 import jax
@@ -95,6 +95,8 @@ def test_jet_takes_a_step_of_the_scan():
 
 def public_values():
     names = [module.name for module in pkgutil.iter_modules(jax_rnn.__path__)]
+    if importlib.util.find_spec("flax") is None:  # As on the newest JAX.
+        names = [name for name in names if name not in ("linen", "nnx")]
     modules = [importlib.import_module(f"jax_rnn.{name}") for name in names if name[0] != "_"]
     return [getattr(module, name) for module in (jax_rnn, *modules) for name in module.__all__]
 

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 # The folders of tests that other versions run: without the Flax extra, and with it.
-CORE_TESTS = ("cells", "contract", "parameters", "research", "sharding")
+CORE_TESTS = ("cells", "compiler", "contract", "packing", "parameters", "research", "sharding")
 FLAX_TESTS = ("flax_modules",)
 # These tests, though not the package, call `nnx.as_pure` and `nnx.view`, which Flax 0.12.0 lacks.
 NEED_NEWER_FLAX = ("(flat_draw_the_same_weights and nnx)", "nnx_dropout_follows_eval_view")
@@ -102,7 +102,8 @@ def test_the_wheel_holds_the_package_its_libraries_and_its_licence(wheel):
 def assert_passes(environment, folders, left_out=()):
     """Runs these folders of tests against the installed package, and keeps its JAX."""
     same_versions = [f"{name}=={environment.version_of(name)}" for name in ("jax", "numpy")]
-    environment.pip("install", "chex", "hypothesis", "pytest", "pytest-xdist", *same_versions)
+    tools = "chex", "flatbuffers", "hypothesis", "pytest", "pytest-xdist"
+    environment.pip("install", *tools, *same_versions)
     for name in ("docs", "examples", "tests"):
         shutil.copytree(ROOT / name, environment.work / name, dirs_exist_ok=True)
     for path in (ROOT / "pyproject.toml", Path(__file__).with_name("one_case_each.py")):

@@ -45,8 +45,10 @@ def test_a_split_state_stays_split(decoder):
         state = place(normal(4, 4), mesh, "data")
         compiled = jax.jit(run).lower(state).compile()
         result = compiled(state)
-    moves = re.findall(r" (?:all-gather|all-to-all|collective-permute)\(.*", compiled.as_text())
-    assert not [line for line in moves if "top_k" not in line]  # XLA gathers what that ranks.
+    text = compiled.as_text()
+    moved = re.findall(r"(%\S+) = .* (?:all-gather|all-to-all|collective-permute)\(", text)
+    ranked = re.findall(r'(%[^\s()]+)\), custom_call_target="TopK"', text)  # XLA gathers these.
+    assert set(moved) <= set(ranked)
     assert_same(result, expected)
     assert result.state.sharding.spec[0] == result.lengths.sharding.spec[0] == "data"
 
