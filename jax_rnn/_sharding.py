@@ -1,5 +1,6 @@
 """The sharding that JAX keeps in an array's type: varying axes and explicit meshes."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -73,3 +74,14 @@ def zeros_with_axis(aval: Any, axis: int, size: int) -> jax.Array:
     """Zeros of a type with one more axis."""
     zeros = jnp.expand_dims(ad.instantiate_zeros(ad.Zero(aval)), axis)
     return jnp.broadcast_to(zeros, (*aval.shape[:axis], size, *aval.shape[axis:]))
+
+
+def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """Traces on the explicit mesh that splits `tree`, if the user has set none.
+
+    Without a mesh, `zeros_like` and `where` drop an array's layout in some versions of JAX.
+    """
+    split = [leaf for leaf in jax.tree.leaves(tree) if any(explicit_axes(leaf))]
+    if not split or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(_compat.type_of(split[0]).sharding.mesh)

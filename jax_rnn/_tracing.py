@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from jax_rnn import _compat
+from jax_rnn._sharding import on_mesh_of
 from jax_rnn._types import PyTree
 
 Result = TypeVar("Result")
@@ -88,9 +89,12 @@ def has_tracers(tree: PyTree) -> bool:
 
 def call_cached(function: Callable[..., Result], *arguments: PyTree) -> Result:
     """Calls `function` on pytrees of arrays. An eager call compiles only what is new."""
-    if has_tracers(arguments) or _compat.is_on("jax_disable_jit"):
+    if _compat.is_on("jax_disable_jit"):
         return function(*arguments)
-    traced, constants = trace(function, *arguments)
+    with on_mesh_of(arguments):
+        if has_tracers(arguments):
+            return function(*arguments)
+        traced, constants = trace(function, *arguments)
     run = compiled(traced) if traced.can_be_kept else traced
     return run(constants, *arguments)
 

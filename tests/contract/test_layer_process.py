@@ -47,6 +47,14 @@ def python(*arguments, status=0, **variables):
     return done.stdout
 
 
+def importing_from(*folders):
+    """Lines that put these folders first, even before an editable install."""
+    return f"""
+import sys
+sys.meta_path[:] = [f for f in sys.meta_path if "editable" not in f.__module__]
+sys.path[:0] = {list(map(str, folders))}"""
+
+
 def copy_sources(folder):
     """The package as a clone has it, with no binary."""
     ignored = shutil.ignore_patterns("_native", "__pycache__")
@@ -96,7 +104,7 @@ def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason
         with (copy_sources(tmp_path) / "_backends" / "library.py").open("a") as source:
             source.write("INTERFACE_VERSION += 1\n")
         variables = {"JAX_RNN_LIBRARY_DIR": str(BINARIES)}
-        script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}){SUMS}"
+        script = importing_from(tmp_path) + SUMS
     script += "sums(); sums(time_major=True); sums(implementation='cpu')"
 
     output = python("-W", "always::RuntimeWarning", "-c", script, **variables)
@@ -110,10 +118,7 @@ def test_sources_in_a_clone_find_the_installed_binary(tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site-packages"
     copy_sources(clone)
     shutil.copytree(BINARIES, copy_sources(site) / "_native")
-    script = f"""
-import sys
-sys.meta_path[:] = [f for f in sys.meta_path if "editable" not in f.__module__]
-sys.path[:0] = {[str(clone), str(site)]}{SUMS}sums()
+    script = f"""{importing_from(clone, site)}{SUMS}sums()
 print(jax_rnn.__file__, jax_rnn._backends.library.load("cpu")._name)
 """
     output = python("-c", script, JAX_RNN_LIBRARY_DIR="")

@@ -72,7 +72,7 @@ def test_other_layouts(decoder, layout):
 
 def test_an_eager_call_with_no_mesh_set():
     state = place(normal(4, 4), explicit_mesh(), "data")
-    for name in ("greedy", "scheduled_sample"):
+    for name in ("greedy", "scheduled_sample", "beam_search"):
         decoder = EVERY_DECODER[name]
         assert_same(decoder(step, state, TOKENS), decoder(step, normal(4, 4), TOKENS))
 
