@@ -71,6 +71,8 @@ def prepare_sanitized_run() -> None:
 def check_cells(count: int, seed: int) -> str:
     """Draws cells, and runs each on every instruction set, with a drawn number of threads."""
     prepare_sanitized_run()
+    # Unoptimized, the scan may round a maximum's operand in two ways, and so lose its gradient.
+    jax.config.update("jax_disable_most_optimizations", False)
     rng = random.Random(seed)
     for _ in range(cells := count // CASES_A_LAYOUT):
         drawn = cell_fuzz.draw(own := rng.getrandbits(30), rng.choice([None, "inputs", "outputs"]))
