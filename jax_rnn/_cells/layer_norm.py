@@ -108,7 +108,7 @@ def _standardize(x: jax.Array, epsilon: float) -> jax.Array:
 def _standardize_jvp(
     epsilon: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """The closed form has half the operations that JAX would derive."""
+    """The closed form has fewer operations than JAX would derive."""
     centered, scale = _centered_and_scale(*primals, epsilon)
     y, (dx,) = centered * scale, tangents
     return y, scale * (dx - dx.mean(-1, keepdims=True) - y * (y * dx).mean(-1, keepdims=True))

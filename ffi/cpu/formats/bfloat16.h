@@ -11,14 +11,6 @@
 namespace jax_rnn {
 namespace {
 
-constexpr uint32_t kHighHalf = 0xffff0000u;
-
-// To nearest even. NaN stays NaN, whichever of its bits are set.
-JAX_RNN_INLINE Vec RoundToBfloat16(Vec x) {
-  const Bits bits = (Bits)x;
-  return (Vec)((x == x ? bits + 0x7fffu + (bits >> 16 & 1) : bits | 0x400000u) & kHighHalf);
-}
-
 // Narrows `rows` rows of a into words of the format's own. A last odd step of depth gets a zero.
 template <class Format>
 Factors NarrowFloats(const Product& p, const float* a, int64_t rows) {

@@ -38,20 +38,6 @@ JAX_RNN_INLINE Ints LargerSize(Ints size, Vec x) {
   return other > size ? other : size;
 }
 
-template <int Distance>
-constexpr int LaneAcross(int lane) {
-  return lane ^ Distance;
-}
-
-// Combines all lanes, into each.
-template <int Distance = kLanes / 2, class Combine>
-JAX_RNN_INLINE Ints Fold(Ints x, Combine combine) {
-  constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
-  x = combine(x, (Ints)Shuffle<LaneAcross<Distance>>((Vec)x, (Vec)x, kEach));
-  if constexpr (Distance > 1) return Fold<Distance / 2>(x, combine);
-  return x;
-}
-
 // The way from floats to integers and back, in each lane, given the largest size there.
 class Scaling {
  public:
@@ -104,7 +90,7 @@ JAX_RNN_INLINE RowCode QuantizeRow(const float* row, int64_t depth, float* words
   ForEachVector(depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
     size = LargerSize(size, Load(row + k, lanes));
   });
-  const Scaling scaling(Fold(size, [](Ints a, Ints b) { return a > b ? a : b; }));
+  const Scaling scaling(FoldLanes(size, [](Ints a, Ints b) { return a > b ? a : b; }));
   const int64_t count = CeilDivide(depth, 4);
   Store(words + (count - 1) / kLanes * kLanes, Vec{});
   ForEachVector(depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
@@ -112,7 +98,7 @@ JAX_RNN_INLINE RowCode QuantizeRow(const float* row, int64_t depth, float* words
     StoreBytes(words + k / 4, values);
     total += values;
   });
-  const uint32_t excess = kExcess * Fold(total, [](Ints a, Ints b) { return a + b; })[0];
+  const uint32_t excess = kExcess * FoldLanes(total, [](Ints a, Ints b) { return a + b; })[0];
   float* const remainders = words + InWhole(kLineFloats, count);
 #if defined(JAX_RNN_PAIRS_SATURATE)
   return {scaling.scale()[0], excess, SplitLargeWords(words, count, remainders), remainders};

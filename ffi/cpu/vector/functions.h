@@ -72,11 +72,6 @@ JAX_RNN_INLINE Vec RoundToEven(Vec x) {
   return Abs(x) < kWhole ? WithSign((Abs(x) + kWhole) - kWhole, x) : x;
 }
 
-JAX_RNN_INLINE Vec RoundToBfloat16(Vec x) {
-  const Bits bits = (Bits)x;
-  return x != x ? x : (Vec)((bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
-}
-
 JAX_RNN_INLINE Vec Floor(Vec x) {
   const Vec nearest = RoundToEven(x);
   return nearest > x ? nearest - 1.0f : nearest;

@@ -104,22 +104,9 @@ JAX_RNN_INLINE Vec LaneNumbers(std::integer_sequence<int, Lane...>) {
   return Vec{Lane...};
 }
 
-template <int Distance>
-constexpr int LaneAcross(int lane) {
-  return lane ^ Distance;
-}
-
 template <int Kind>
 JAX_RNN_INLINE Vec Combine(Vec a, Vec b) {
   return Kind == kReduceSum ? a + b : Kind == kReduceMax ? Max(a, b) : Min(a, b);
-}
-
-template <int Kind, int Distance = kLanes / 2>
-JAX_RNN_INLINE Vec CombineLanes(Vec x) {
-  x = Combine<Kind>(x,
-                    Shuffle<LaneAcross<Distance>>(x, x, std::make_integer_sequence<int, kLanes>()));
-  if constexpr (Distance > 1) return CombineLanes<Kind, Distance / 2>(x);
-  return x;
 }
 
 template <int Kind>
@@ -146,8 +133,9 @@ void Reduce(const Routine& in, const Window& window) {
       }
       for (; at + kLanes <= end; at += kLanes) total[0] = Combine<Kind>(total[0], term(at));
       if (at < end) total[1] = Combine<Kind>(total[1], in_tail ? term(at) : neutral);
-      const Vec all = scale * CombineLanes<Kind>(Combine<Kind>(Combine<Kind>(total[0], total[1]),
-                                                               Combine<Kind>(total[2], total[3])));
+      const Vec lanes =
+          Combine<Kind>(Combine<Kind>(total[0], total[1]), Combine<Kind>(total[2], total[3]));
+      const Vec all = scale * FoldLanes(lanes, [](Vec x, Vec y) { return Combine<Kind>(x, y); });
       // The next instruction loads a whole vector, which would wait for a narrower store to land.
       in.width == 1 && in.may_overrun ? Store(to, all) : void(to[part] = all[0]);
     }

@@ -113,6 +113,28 @@ JAX_RNN_INLINE Vec Shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
+template <int Distance>
+constexpr int LaneAcross(int lane) {
+  return lane ^ Distance;
+}
+
+// Combines all lanes, into each.
+template <int Distance = kLanes / 2, class Lanes, class Combine>
+JAX_RNN_INLINE Lanes FoldLanes(Lanes x, Combine combine) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
+  x = combine(x, (Lanes)Shuffle<LaneAcross<Distance>>((Vec)x, (Vec)x, kEach));
+  if constexpr (Distance > 1) return FoldLanes<Distance / 2>(x, combine);
+  return x;
+}
+
+constexpr uint32_t kHighHalf = 0xffff0000u;
+
+// To nearest even. NaN stays NaN, whichever of its bits are set.
+JAX_RNN_INLINE Vec RoundToBfloat16(Vec x) {
+  const Bits bits = (Bits)x;
+  return (Vec)((x == x ? bits + 0x7fffu + (bits >> 16 & 1) : bits | 0x400000u) & kHighHalf);
+}
+
 template <int Run, int Part, int Half>
 constexpr int InterleavedLane(int lane) {
   const int run = lane % Part / Run;
