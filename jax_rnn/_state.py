@@ -123,11 +123,6 @@ def zero_carry(
 
 def check_cell_count(name: str, entries: object, spec: Spec, source: str) -> Sequence[object]:
     """Returns `entries` if it is a sequence with one for each cell."""
-    if isinstance(entries, PackedCell) or (source == "init" and is_packed(entries)):
-        raise TypeError(
-            f"`{name}` holds packed weights, which only `rnn`, `step` and `explain` take, as the "
-            "whole tuple that `pack` returned. Pass the parameters that they were packed from."
-        )
     if hasattr(entries, "_fields") or not isinstance(entries, tuple | list):
         raise TypeError(
             f"`{name}` must be a tuple with one entry a cell, as `{source}` returns, but got "
@@ -143,6 +138,11 @@ def check_cell_count(name: str, entries: object, spec: Spec, source: str) -> Seq
 
 def check_params(spec: Spec, params: object) -> StackParams:
     """Returns `params` as a tuple, or raises if they do not fit `spec`."""
+    if isinstance(params, PackedCell) or is_packed(params):
+        raise TypeError(
+            "`params` holds packed weights, which only `rnn`, `step` and `explain` take, as the "
+            "whole tuple that `pack` returned. Pass the parameters that they were packed from."
+        )
     cells = zip(
         check_cell_count("params", params, spec, "init"), cell_input_sizes(spec), strict=True
     )

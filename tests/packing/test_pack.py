@@ -240,6 +240,7 @@ def test_mistakes_are_named():
         (lambda: pack(spec, SMALL.params, dtype="float16"), "`dtype` must be"),
         (lambda: pack(spec, weights), "holds packed weights"),
         (lambda: jax_rnn.to_flat(spec, weights), "holds packed weights"),
+        (lambda: jax_rnn.rnn(spec, weights[0], x), "the whole tuple that `pack` returned"),
         (lambda: jax_rnn.rnn(custom, weights, x), "packed, but `spec` is a CustomSpec"),
         (lambda: jax_rnn.rnn(ElmanSpec(3, 20), weights, x), "packed for LSTMSpec"),
         (lambda: jax_rnn.rnn(LSTMSpec(4, 5), weights, x), r"\(20, 3\).*\(20, 4\)"),
