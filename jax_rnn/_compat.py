@@ -1,7 +1,9 @@
 """Every private name of JAX's that the library uses, and what differs between its versions."""
 
 import contextlib
+import functools
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,9 @@ jaxprs_in_params = getattr(core, "jaxprs_in_params", None) or jax.core.jaxprs_in
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
-    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "custom_vjp_call": ("bwd", "fwd_jaxpr_thunk", "out_trees"),
 }
+_CALLS = ("jit", "closed_call", "remat2")
 
 
 def lower_with_devices(*primitives: core.Primitive) -> None:
@@ -107,9 +110,50 @@ def rule_names(eqn: Any) -> tuple[str, ...]:
     return _RULES.get(eqn.primitive.name, ())
 
 
+def rule_source(eqn: Any) -> str:
+    """Where the function and the rule of a call with a custom derivative were written."""
+    parts = eqn.params["call_jaxpr"].jaxpr, eqn.params[rule_names(eqn)[0]]
+    return " and ".join(getattr(part.debug_info, "func_src_info", "") for part in parts)
+
+
 def has_stock_rule(eqn: Any) -> bool:
-    """Whether the equation's custom JVP is JAX's own, such as that of `jax.nn.relu`."""
-    return is_from_jax(getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None))
+    """Whether the equation's custom JVP is sure to be JAX's own, such as that of `logaddexp`.
+
+    The function that `defjvps` makes is JAX's too, but only calls those that it was given.
+    """
+    info = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    return is_from_jax(info) and "custom_derivatives.py" not in info.func_src_info  # type: ignore[union-attr]
+
+
+def called_jaxpr(eqn: Any) -> Any:
+    """If the equation only calls a jaxpr on its operands, that jaxpr."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_operand_counts(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+@functools.cache
+def array_primitives() -> frozenset[core.Primitive]:
+    """The primitives behind `jax.lax` and `jax.random`, many of which have no public name."""
+    packages = ("jax._src.lax.", "jax._src.random", "jax._src.prng")
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith(packages)]
+    values = (value for module in modules for value in vars(module).values())
+    return frozenset(value for value in values if isinstance(value, core.Primitive))
+
+
+def is_transforming() -> bool:
+    """Whether this thread is inside `jit`, `grad` or any other transformation."""
+    from jax._src.core import trace_state_clean
+
+    return not trace_state_clean()
 
 
 def is_from_jax(debug_info: Any) -> bool:

@@ -70,9 +70,17 @@ def type_without_axis(array: jax.Array, axis: int) -> Any:
     )
 
 
+def zeros_of_type(aval: Any) -> jax.Array:
+    """Zeros with an abstract value's sharding and varying axes."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # A key's tangent is no key.
+        sharding = aval.sharding if any(explicit_axes(aval)) else None
+        return vary_like(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), aval)
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
 def zeros_with_axis(aval: Any, axis: int, size: int) -> jax.Array:
     """Zeros of a type with one more axis."""
-    zeros = jnp.expand_dims(ad.instantiate_zeros(ad.Zero(aval)), axis)
+    zeros = jnp.expand_dims(zeros_of_type(aval), axis)
     return jnp.broadcast_to(zeros, (*aval.shape[:axis], size, *aval.shape[axis:]))
 
 

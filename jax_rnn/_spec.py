@@ -129,6 +129,10 @@ class Spec:
         """The features of one cell's output, given those of its input."""
         return self.carry_size
 
+    def _has_functions(self) -> bool:
+        """Whether the cell runs code of the user's."""
+        return any(callable(getattr(self, field.name)) for field in dataclasses.fields(self))
+
     def _widths(self) -> list[int]:
         """The features of each layer's input, and last of the stack's output."""
         widths = [self.input_size]

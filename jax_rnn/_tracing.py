@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax_rnn import _compat
+from jax_rnn import _compat, _custom_rules
 from jax_rnn._sharding import on_mesh_of
 from jax_rnn._types import PyTree
 
@@ -22,14 +22,30 @@ Result = TypeVar("Result")
 class Traced:
     """A function's program. Two are equal if they compute the same from the same constants."""
 
-    def __init__(self, closed: Any, in_tree: Any, out_types: PyTree, derivatives: bool) -> None:
+    def __init__(self, closed: Any, in_tree: Any, out_types: PyTree) -> None:
         self.jaxpr, self.in_tree = _compat.without_constants(closed), in_tree
         self.out_tree = jax.tree.structure(out_types)
-        self._derivatives = derivatives
+        self._may_be_differentiated = _compat.is_transforming()
+
+    @functools.cached_property
+    def _rules(self) -> Hashable:
+        """A key for the custom derivatives. None if there is none that holds all of them."""
+        if not self._may_be_differentiated:
+            return "not needed"
+        described = []
+        for eqn, rule in _custom_rules.with_rules(self.jaxpr.eqns):
+            is_ours = eqn.primitive.name.startswith("jax_rnn_")  # Its parameters name its kernel.
+            # JAX keeps the trace of a JVP, but calls a backward rule anew each time.
+            is_open = eqn.primitive.name == _custom_rules.VJP or _custom_rules.is_unknown(eqn)
+            if (is_open and not is_ours) or (rule is not None and has_tracers(rule.consts)):
+                return None
+            if _custom_rules.has_rule(eqn):
+                described.append((_compat.rule_source(eqn), describe(rule)))
+        return tuple(described)
 
     @functools.cached_property
     def _key(self) -> Hashable:
-        return _describe(self.jaxpr, self._derivatives), self.in_tree, self.out_tree
+        return describe(self.jaxpr), self._rules, self.in_tree, self.out_tree
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -43,10 +59,8 @@ class Traced:
 
     @property
     def can_be_kept(self) -> bool:
-        """Whether a later trace can equal this one, and it holds no rule that may hold a tracer."""
-        return not self._derivatives or not any(
-            map(_has_own_rule, nested_equations(self.jaxpr.eqns))
-        )
+        """Whether a later trace that equals this one is sure to have the same derivatives."""
+        return self._rules is not None
 
     @property
     def result_types(self) -> PyTree:
@@ -54,20 +68,22 @@ class Traced:
         return jax.tree.unflatten(self.out_tree, [var.aval for var in self.jaxpr.outvars])
 
 
-def trace(
-    function: Callable[..., PyTree], *arguments: PyTree, inputs: PyTree = None
-) -> tuple[Traced, list[jax.Array]]:
-    """Returns the program, and the arrays that the function closed over.
+def trace(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Traced, list[jax.Array]]:
+    """Calls `function` once, on arrays or their types.
 
-    Args:
-        function: It is called once.
-        arguments: Arrays, or their types.
-        inputs: The arrays that the program will be run on, if `arguments` are only types.
+    Returns the program, and the arrays that the function closed over.
     """
     # JAX remembers a function's trace by its identity too, so it is shown a new one.
     closed, types = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
-    derivatives = has_tracers((closed.consts, arguments, inputs))
-    return Traced(closed, jax.tree.structure(arguments), types, derivatives), list(closed.consts)
+    return Traced(closed, jax.tree.structure(arguments), types), list(closed.consts)
+
+
+def fingerprint(function: Callable[..., PyTree], *arguments: PyTree) -> Hashable:
+    """A key for all that `function` now computes, or None if a program of it must not be kept."""
+    traced, constants = trace(function, *arguments)
+    if has_tracers(constants) or not traced.can_be_kept:
+        return None
+    return traced, describe(constants)
 
 
 def nested_equations(eqns: Sequence[Any]) -> Iterator[Any]:
@@ -76,10 +92,6 @@ def nested_equations(eqns: Sequence[Any]) -> Iterator[Any]:
         yield eqn
         for inner in _compat.jaxprs_in_params(eqn.params):
             yield from nested_equations(inner.eqns)
-
-
-def _has_own_rule(eqn: Any) -> bool:
-    return bool(_compat.rule_names(eqn)) and not _compat.has_stock_rule(eqn)
 
 
 def has_tracers(tree: PyTree) -> bool:
@@ -118,38 +130,40 @@ class _Same:
         return isinstance(other, _Same) and self.value is other.value
 
 
-def _describe(value: Any, derivatives: bool) -> Hashable:
-    """A key for a jaxpr, or for any parameter in it."""
+def describe(value: Any) -> Hashable:
+    """A key for a jaxpr, or for any parameter in it. It leaves out custom rules."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        constants = _describe(list(getattr(value, "consts", ())), derivatives)
-        return _describe_jaxpr(getattr(value, "jaxpr", value), derivatives), constants
+        constants = describe(list(getattr(value, "consts", ())))
+        return _describe_jaxpr(getattr(value, "jaxpr", value)), constants
     if isinstance(value, list | tuple):
-        return type(value), *(_describe(item, derivatives) for item in value)
-    if isinstance(
-        value, float | complex | np.generic | np.ndarray
-    ):  # -0.0 equals 0.0, NaN nothing.
+        return type(value), *map(describe, value)
+    # As numbers, -0.0 would equal 0.0, and NaN nothing.
+    if isinstance(value, float | complex) or _is_on_host(value):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
     try:
         hash(value)
     except TypeError:
         return _Same(value)
-    return value
+    return type(value), value
 
 
-def _describe_jaxpr(jaxpr: Any, derivatives: bool) -> Hashable:
+def _is_on_host(value: object) -> bool:
+    """JAX wraps the NumPy arrays that a trace closes over in a type of its own."""
+    return hasattr(type(value), "__array__") and not isinstance(value, jax.Array)
+
+
+def _describe_jaxpr(jaxpr: Any) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def name(var: Any) -> Hashable:
         if isinstance(var, core.Literal):
-            return var.aval, _describe(np.asarray(var.val), derivatives)
+            return var.aval, describe(np.asarray(var.val))
         return var.aval, numbers.setdefault(var, len(numbers))
 
     def equation(eqn: Any) -> Hashable:
-        # Custom derivatives are new closures in each trace, and matter only when they are used.
-        ignored = () if derivatives and _has_own_rule(eqn) else _compat.rule_names(eqn)
-        params = [item for item in eqn.params.items() if item[0] not in ignored]
-        return eqn.primitive, _describe(params, derivatives), *map(name, eqn.invars + eqn.outvars)
+        params = [item for item in eqn.params.items() if item[0] not in _compat.rule_names(eqn)]
+        return eqn.primitive, describe(params), *map(name, eqn.invars + eqn.outvars)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))

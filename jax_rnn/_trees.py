@@ -129,8 +129,8 @@ def as_reset_carry(reset_carry: PyTree, carry: PyTree) -> PyTree:
 
 
 def as_padding(padding_value: PyTree, inputs: PyTree) -> PyTree:
-    """Returns a scalar for each leaf of `inputs`, or None if all are zero."""
-    if isinstance(padding_value, int | float) and padding_value == 0:
+    """Returns a scalar for each leaf of `inputs`, or None if none is given."""
+    if padding_value is None:
         return None
 
     def check(value: object) -> jax.Array:
@@ -139,8 +139,6 @@ def as_padding(padding_value: PyTree, inputs: PyTree) -> PyTree:
             raise ValueError(f"`padding_value` must hold scalars, but has shape {array.shape}.")
         return array
 
-    if padding_value is None:
-        raise TypeError("`padding_value` must be a number, but got None.")
     scalars = jax.tree.map(check, padding_value)
     try:
         return jax.tree.broadcast(scalars, inputs)

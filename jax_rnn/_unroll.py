@@ -1,5 +1,6 @@
 """The layers' contract for a cell of the user's own."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -53,7 +54,7 @@ def unroll(
     checkpoint_every: int | None = None,
     key: jax.Array | None = None,
     length: int | None = None,
-    padding_value: PyTree = 0,
+    padding_value: PyTree = None,
     product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[State, Output]:
@@ -75,8 +76,8 @@ def unroll(
         checkpoint_every: Keeps one carry every so many steps for gradients; recomputes the rest.
         key: With a PRNG key, the cell is called as `cell(carry, x, fold_in(key, t))` at time `t`.
         length: The number of steps, if there are no inputs.
-        padding_value: What a skipped step shows the cell for `x`: a number, or one for each part
-            of `inputs`. The cell and its gradient must be finite there.
+        padding_value: What a skipped step shows for `x` to a cell that can tell, because it mixes
+            rows or has effects: a number, or one for each part of `inputs`. Zeros by default.
         product_dtype: The type of the factors of the cell's matrix products, as in `rnn`.
         implementation: None picks the fastest that serves the call. A named one runs or raises.
 
@@ -96,11 +97,7 @@ def unroll(
         reverse, checkpoint_every, key, length, padding_value, product_dtype, implementation,
     )  # fmt: skip
     if _compat.is_on("jax_disable_jit") and implementation in (None, "xla"):
-        # Untraced, so that the cell sees numbers.
-        axis = len(layout.batch_shape)
-        arguments = given.carry, layout.steps_of(given), given.rules
-        final, outputs = time.scan_steps(step, *arguments, backward=layout.reverse, axis=axis)
-        return final, time.move_axis(outputs, axis, layout.time_axis)
+        return _run_untraced(layout, step, given)
     traced, given = _trace(layout, step, given, implementation)
     program = _Program(layout, traced, tuple(choice.routes(implementation, None).items()))
     run = _tracing.compiled(program) if traced.cell.can_be_kept else program
@@ -122,7 +119,7 @@ def explain_unroll(
     checkpoint_every: int | None = None,
     key: jax.Array | None = None,
     length: int | None = None,
-    padding_value: PyTree = 0,
+    padding_value: PyTree = None,
     product_dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> str:
@@ -148,7 +145,7 @@ def explain_unroll(
     lines = []
 
     def describe(given: _Given) -> None:
-        lines.append(choice.compile_loop(way, traced, layout.arrays(given))[1]())
+        lines.append(choice.compile_loop(way, traced, layout.arrays(traced, given))[1]())
 
     jax.eval_shape(describe, given)
     return lines[0]
@@ -186,8 +183,9 @@ class _Layout:
         numbers = lax.broadcasted_iota(jnp.int32, shape, axis) if self.is_timed else None
         return Steps(inputs, real, restart, numbers)
 
-    def arrays(self, given: _Given) -> Arrays:
-        return Arrays(given.constants, given.carry, self.steps_of(given), given.rules)
+    def arrays(self, traced: Loop, given: _Given) -> Arrays:
+        arrays = Arrays(given.constants, given.carry, self.steps_of(given), given.rules)
+        return loop.with_stand_ins(traced, arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,7 +197,7 @@ class _Program:
     routes: tuple[tuple[str, choice.Route], ...]
 
     def __call__(self, given: _Given) -> tuple[PyTree, PyTree]:
-        layout, arrays = self.layout, self.layout.arrays(given)
+        layout, arrays = self.layout, self.layout.arrays(self.traced, given)
         scan = functools.partial(loop.scan, self.traced)
         runs = {
             p: choice.compile_loop(way, self.traced, arrays)[0] or scan for p, way in self.routes
@@ -213,13 +211,25 @@ class _Program:
         return final, time.move_axis(outputs, len(layout.batch_shape), layout.time_axis)
 
 
+def _run_untraced(layout: _Layout, step: time.TimedStep, given: _Given) -> tuple[PyTree, PyTree]:
+    """Under `jax.disable_jit`, where the cell is to see numbers."""
+    axis, steps, rules = len(layout.batch_shape), layout.steps_of(given), given.rules
+    if steps.real is not None and _compat.is_transforming():
+        # A cell that branches on its numbers cannot be traced, and then is shown zeros.
+        with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            traced, given = _trace(layout, step, given, None)
+            rules = layout.arrays(traced, given).rules
+    final, outputs = time.scan_steps(
+        step, given.carry, steps, rules, backward=layout.reverse, axis=axis
+    )
+    return final, time.move_axis(outputs, axis, layout.time_axis)
+
+
 def _trace(
     layout: _Layout, step: time.TimedStep, given: _Given, implementation: Implementation
 ) -> tuple[Loop, _Given]:
     carry = loop.as_loop_carry(given.carry, given._replace(rules=Rules()))
-    cell, constants = loop.trace_cell(
-        step, carry, given.inputs, layout.time_axis, layout.is_timed, given
-    )
+    cell, constants = loop.trace_cell(step, carry, given.inputs, layout.time_axis, layout.is_timed)
     time_major = layout.time_axis == 0
     precision = jax.default_matmul_precision.value
     settings = layout.reverse, time_major, implementation, precision, layout.product_dtype

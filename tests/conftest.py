@@ -34,7 +34,7 @@ def _cudnn_device():
     return jax.devices("cpu")[0]
 
 
-@pytest.fixture(params=["xla", "cpu", "cudnn"])
+@pytest.fixture(params=["xla", "cpu", "cudnn", "hoisted"])
 def implementation(request):
     """Each implementation's name, with a device that runs it as the default device.
 

@@ -1,20 +1,24 @@
 """Which backend runs a call on each platform, and why."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeAlias
 
 import jax
 from jax.extend import backend
 
+from jax_rnn import _tracing
 from jax_rnn._backends import table, xla
 from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._cells.protocol import cast_floats, cell_of
 from jax_rnn._compiler.emitter import Emitter, Unsupported
 from jax_rnn._engine import layers, loop, stack
 from jax_rnn._engine.call import Arguments, Call
 from jax_rnn._engine.layers import Runner
 from jax_rnn._engine.loop import Arrays, Loop, RunLoop
 from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._spec import cell_input_sizes
 from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
 from jax_rnn._types import Implementation, PyTree
 
@@ -125,18 +129,24 @@ def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: Non
         return way.kernel.runner(call)
 
     def run_cell(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
-        if way.emitter is not None:
-            step = layers.reporting(call, call.cell.bind(params))
-            cell, constants = loop.trace_cell(step, carry, steps.inputs, 1, False, carry)
-            arrays = Arrays(constants, carry, steps, rules)
-            rows = jax.tree.leaves(steps)[0].shape[:1]
-            settings = call.spec.reverse, call.time_major, call.implementation, call.precision
-            compiled, line = compile_loop(
-                way, Loop(cell, rows, *settings, call.product_dtype), arrays
-            )
-            note(line)
-            if compiled is not None:
-                return compiled(arrays)
+        # Our own cells are finite at zero.
+        needs_stand_ins = steps.real is not None and call.spec._has_functions()
+        if way.emitter is None and not needs_stand_ins:
+            return xla.run_cell(call, params, carry, steps, rules)
+        step = layers.reporting(call, call.cell.bind(params))
+        cell, constants = loop.trace_cell(step, carry, steps.inputs, 1, False)
+        rows = jax.tree.leaves(steps)[0].shape[:1]
+        settings = call.spec.reverse, call.time_major, call.implementation, call.precision
+        traced = Loop(cell, rows, *settings, call.product_dtype)
+        arrays = Arrays(constants, carry, steps, rules)
+        if needs_stand_ins:
+            arrays = loop.with_stand_ins(traced, arrays)
+        compiled, line = compile_loop(way, traced, arrays)
+        note(line)
+        if compiled is not None:
+            return compiled(arrays)
+        if needs_stand_ins:
+            return loop.scan(traced, arrays)
         return xla.run_cell(call, params, carry, steps, rules)
 
     return Runner(functools.partial(layers.cell_by_cell, run_cell), call.state_dtype)
@@ -144,13 +154,33 @@ def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: Non
 
 def run_stack(call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
     """Runs a checked call on the backends that serve it."""
-    return _run_stack(tuple(routes(call.implementation, call).items()), call, arguments)
+    ways = tuple(routes(call.implementation, call).items())
+    behaviour = _behaviour(call) if call.spec._has_functions() else "fixed"
+    run = _run_stack if behaviour is None else _run_stack_cached
+    return run(ways, call, behaviour, arguments)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run_stack(ways: tuple[tuple[str, Route], ...], call: Call, arguments: Arguments) -> PyTree:
+def _behaviour(call: Call) -> Hashable:
+    """A key for what the spec's functions compute now: they may close over values that change."""
+    cell, rows, dtype = cell_of(call.spec), math.prod(call.batch_shape), call.state_dtype
+
+    def first_steps(layers: PyTree) -> PyTree:
+        carry = cell.zero_carry((rows,), dtype)
+        return [cell.step(cast_floats(params, dtype), carry, x) for params, x in layers]
+
+    sizes = dict.fromkeys(cell_input_sizes(call.spec))
+    types = [(cell.param_types(n), jax.ShapeDtypeStruct((rows, n), dtype)) for n in sizes]
+    return _tracing.fingerprint(first_steps, types)
+
+
+def _run_stack(
+    ways: tuple[tuple[str, Route], ...], call: Call, _: Hashable, arguments: Arguments
+) -> PyTree:
     runners = {way[:2]: _runner(way, call) for _, way in ways}  # Equal routes share one branch.
     return stack.run({platform: runners[way[:2]] for platform, way in ways}, call, arguments)
+
+
+_run_stack_cached = jax.jit(_run_stack, static_argnums=(0, 1, 2), inline=True)
 
 
 def route_for(implementation: Implementation, call: Call | None, array: object) -> Route:

@@ -61,7 +61,7 @@ def _one_step(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Ru
 
 def _mapped_inputs(call: Call, params: PyTree, steps: Steps) -> PyTree:
     """The work on the inputs alone, for all steps at once, with time first in memory."""
-    inputs = steps.inputs if steps.real is None else padded(steps.inputs, steps.real, None)
+    inputs = steps.inputs if steps.real is None else padded(steps.inputs, steps.real)
     return _swapped(call.cell.input_map(params, plain_linear)(_swapped(inputs)))
 
 

@@ -2,19 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jax_rnn import _compat
+from jax_rnn import _compat, _custom_rules, _tracing
 from jax_rnn._compiler import indices
+from jax_rnn._engine.devices import SAME_ON_EACH_PLATFORM
 from jax_rnn._sharding import vary_like
 from jax_rnn._transforms import autodiff
-
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint")
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,7 +53,12 @@ class Equation:
     @property
     def has_rule(self) -> bool:
         """Whether it is a call with a custom derivative."""
-        return bool(_compat.rule_names(self.eqn))
+        return _custom_rules.has_rule(self.eqn)
+
+    @functools.cached_property
+    def acts_at_each_step(self) -> bool:
+        """Whether it may hold a rule that is not linear, and so must run just where it stands."""
+        return _custom_rules.may_be_nonlinear(self.eqn)
 
     def describe(self) -> str:
         """The operation and its line, for a message."""
@@ -92,6 +96,7 @@ def flatten(
     """
     equations: list[Equation] = []
     integers: dict[Var, np.ndarray | None] = {}
+    literals: dict[Hashable, Var] = {}
 
     def add(eqn: Any, inputs: list[Var], place: Any) -> list[Var]:
         values = [integers.get(var, var.value) for var in inputs]
@@ -112,7 +117,8 @@ def flatten(
 
         def read(atom: Any) -> Var:
             if isinstance(atom, core.Literal):
-                return Var(atom.aval, np.asarray(atom.val, _compat.type_of(atom.aval).dtype))
+                value = np.asarray(atom.val, _compat.type_of(atom.aval).dtype)
+                return literals.setdefault((atom.aval, value.tobytes()), Var(atom.aval, value))
             return known[atom]
 
         is_users = outer is None or not _compat.is_from_jax(jaxpr.debug_info)
@@ -120,6 +126,9 @@ def flatten(
             inputs, place = list(map(read, eqn.invars)), eqn.source_info if is_users else outer
             if (inner := _inner_jaxpr(eqn, keep_rules)) is not None:
                 outputs = call(inner, inputs[1:] if eqn.primitive.name == "cond" else inputs, place)
+            elif keep_rules and (lifted := _custom_rules.with_closure_as_operands(eqn))[1]:
+                closure = [Var(jax.typeof(array), array) for array in lifted[1]]
+                outputs = call(lifted[0], closure + inputs, place)
             else:
                 outputs = add(eqn, inputs, place)
             known.update(zip(eqn.outvars, outputs, strict=True))
@@ -130,14 +139,34 @@ def flatten(
 
 
 def _inner_jaxpr(eqn: Any, keep_rules: bool) -> Any:
-    name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS or (_compat.rule_names(eqn) and not keep_rules):
-        return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
-    if name == "cond" and params.get("branches_platforms"):  # All compute the same.
-        return params["branches"][-1]
-    if (definition := autodiff.definition_of(eqn)) is not None:
-        return jax.make_jaxpr(definition)(*(var.aval for var in eqn.invars))
-    return None
+    if _custom_rules.has_rule(eqn):
+        return None if keep_rules else eqn.params["call_jaxpr"]
+    if eqn.primitive.name == "cond" and _is_same_on_each_platform(eqn):
+        return eqn.params["branches"][-1]
+    return _compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
+
+
+def _is_same_on_each_platform(cond: Any) -> bool:
+    """Whether the default branch stands for all. Only Pallas takes one for "mosaic"."""
+    platforms = cond.params.get("branches_platforms")
+    is_ours = str(cond.source_info.name_stack).endswith(SAME_ON_EACH_PLATFORM)
+    return platforms is not None and (is_ours or platforms == (("mosaic",), None))
+
+
+def without_repeats(
+    equations: Sequence[Equation], results: Sequence[Var]
+) -> tuple[list[Equation], list[Var]]:
+    """Keeps the first of the equations that compute the same. None may have a custom rule."""
+    firsts: dict[Hashable, Equation] = {}
+    same: dict[Var, Var] = {}
+    for equation in equations:
+        inputs = [same.get(var, var) for var in equation.inputs]
+        what = _tracing.describe([*equation.params.items(), *equation.indices.items()])
+        first = firsts.setdefault(
+            (equation.name, what, *inputs), dataclasses.replace(equation, inputs=inputs)
+        )
+        same.update(zip(equation.outputs, first.outputs, strict=True))
+    return list(firsts.values()), [same.get(var, var) for var in results]
 
 
 def needed_for(

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jax_rnn._compiler.emitter import Unsupported
-from jax_rnn._compiler.shared import Matrix
+from jax_rnn._compiler.shared import Matrix, in_order
 
 MOST_NODES = 4096  # As docs/custom-cells.md states.
 MOST_COLUMNS = 2**20
@@ -103,14 +103,16 @@ class Graph:
         """The columns as a few references, or None if that takes more than `most`."""
         flat, found, at = columns.ravel(), list[Ref](), 0
         steps = np.diff(flat)
+        if np.count_nonzero((steps != 0) & (steps != 1)) >= most:
+            return None
+        ends = [*np.flatnonzero(np.diff(steps)) + 1, len(steps)]  # Of the stretches of equal steps.
         while at < len(flat):
             if len(found) == most:
                 return None
-            repeated = bool(at < len(steps) and steps[at] == 0)
-            breaks = np.flatnonzero(steps[at:] != (not repeated))
-            width = int(breaks[0]) + 1 if len(breaks) else len(flat) - at
+            step = steps[at] if at < len(steps) else None
+            width = int(ends[bisect.bisect(ends, at)]) - at + 1 if step in (0, 1) else 1
             node = self._nodes[bisect.bisect(self._firsts, flat[at]) - 1]
-            found.append(Ref(node, int(flat[at]) - node.first_column, width, repeated))
+            found.append(Ref(node, int(flat[at]) - node.first_column, width, bool(step == 0)))
             at += width
         return found
 
@@ -149,15 +151,4 @@ def ordered(
     results: Iterable[Node], is_given: Callable[[Node], bool] = lambda _: False
 ) -> list[Node]:
     """All nodes that the results need, each after its inputs. A given one needs none."""
-    seen: set[Node] = set()
-    order: list[Node] = []
-    stack = [(node, False) for node in reversed(list(results))]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [] if is_given(node) else [(r.node, False) for r in reversed(node.inputs)]
-    return order
+    return in_order(results, lambda node: [] if is_given(node) else [r.node for r in node.inputs])

@@ -66,6 +66,8 @@ def apply(builder: Builder, equation: Equation, whole: Value, part: Value | None
         raise Unsupported("writes to one place twice")
     new, result = builder.as_rows(part, part_axes).columns, columns.flatten()
     if equation.name == "scatter-add":
+        if dtype == np.bool_:
+            raise Unsupported("adds booleans")
         new = builder.map(stock_equation(jax.lax.add), [np.asarray(result[places]), new], dtype)
     result[places] = new
     return Rows(result.reshape(columns.shape), axes, dtype)

@@ -2,13 +2,13 @@
 
 import abc
 import copy
+import functools
 import itertools
 import math
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_rnn._compiler import passes
 from jax_rnn._compiler.emitter import Unsupported
@@ -16,9 +16,11 @@ from jax_rnn._compiler.graph import Node
 from jax_rnn._compiler.passes import Core, Pass, Training
 from jax_rnn._compiler.shared import evaluator
 from jax_rnn._compiler.split import Abilities
-from jax_rnn._engine.time import Rules, Steps, guarded_step, move_axis
+from jax_rnn._engine import loop, padding
+from jax_rnn._engine.time import Rules, Steps, scan_steps
 from jax_rnn._sharding import vary_like
 from jax_rnn._transforms import groups
+from jax_rnn._transforms.flow import Flow, Leaf
 from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
 from jax_rnn._types import Implementation, PyTree
 
@@ -30,7 +32,6 @@ class Settings(NamedTuple):
     precision: str | None
     backward: bool
     time_major: bool
-    is_padded: bool  # Whether the inputs are fit to show at skipped steps. Otherwise zeros are.
     product_dtype: str | None = None  # See `Loop`.
 
 
@@ -52,8 +53,8 @@ class CompiledKernel(Kernel[Settings]):
         self.core, self.inference = core, passes.inference(core, self.abilities())
         self.prepare(self.inference)
         self._training: Training | None = None
-        self._moving: Gradients | None = None
-        self._specialized: dict[Gradients, Self | str] = {}
+        self._moving, self._used = Gradients((), (), (), ()), Results((), ())
+        self._specialized: dict[tuple[Gradients, Results], Self | str] = {}
 
     @classmethod
     @abc.abstractmethod
@@ -85,16 +86,18 @@ class CompiledKernel(Kernel[Settings]):
         shape = self.core.row_shape
 
         def run_batch(inputs: PyTree, carry: PyTree, mask: PyTree, fixed: PyTree) -> Results:
-            def advance(state: PyTree, step: PyTree) -> PyTree:
-                def cell(state: PyTree, shown: PyTree, _: PyTree) -> PyTree:
-                    x = step[0] if call.is_padded else shown
-                    return self.core.step(Gradients(weights, x, state, fixed))
+            def cell(state: PyTree, x: PyTree, _: None) -> PyTree:
+                return self.core.step(Gradients(weights, x, state, fixed))
 
-                return guarded_step(cell, state, Steps(*step), Rules())
-
-            steps = move_axis((inputs, mask), len(shape), 0)
-            carry, outputs = lax.scan(advance, carry, steps, reverse=call.backward)
-            return Results(carry, move_axis(outputs, 0, len(shape)))
+            steps, rules = Steps(inputs, mask), Rules()
+            if mask is not None:
+                traced, constants = loop.trace_cell(cell, carry, inputs, len(shape), False)
+                constants, rules = padding.with_stand_ins(
+                    traced, constants, carry, steps, rules, backward=call.backward
+                )
+                cell = functools.partial(traced, constants)  # type: ignore[assignment]
+            options: PyTree = {"backward": call.backward, "axis": len(shape)}
+            return Results(*scan_steps(cell, carry, steps, rules, **options))
 
         # The step was traced for one batch, and `vmap` may have joined several.
         rows = len(carry[0])
@@ -107,22 +110,36 @@ class CompiledKernel(Kernel[Settings]):
     def output_types(self, call: Settings, operands: Operands) -> PyTree:
         return [jax.ShapeDtypeStruct((r.width,), r.node.dtype) for r in self.inference.outputs]
 
+    def flow(self, operands: Operands) -> Flow:
+        return self.core.flow
+
     def for_gradients(self, call: Settings, moving: Gradients) -> Self | None:
         found = self.differentiated(moving)
         return None if isinstance(found, str) else found
 
-    def differentiated(self, moving: Gradients) -> Self | str:
-        """The kernel for the gradients of these operands, or why there is none."""
-        if moving not in self._specialized:
+    def for_cotangents(self, used: Results) -> Self | None:
+        found = self.differentiated(self._moving, used)
+        return None if isinstance(found, str) else found
+
+    def differentiated(self, moving: Gradients, used: Results | None = None) -> Self | str:
+        """The kernel for the gradients of these operands, or why there is none.
+
+        By default every result that has a tangent has a cotangent.
+        """
+        fields = moving._asdict().items()
+        leaves = [Leaf(field, n) for field, flags in fields for n, on in enumerate(flags) if on]
+        possible = Results(*self.core.flow.reached_by(leaves))
+        key = moving, used = moving._replace(carry=possible.carry), used or possible
+        if key not in self._specialized:
             own = copy.copy(self)
             try:
-                own._training = passes.training(self.core, moving, self.abilities())
-                own._moving = moving
+                own._training = passes.training(self.core, moving, possible, used, self.abilities())
+                own._moving, own._used = key
                 own.prepare(own._training.forward, own._training.backward)
-                self._specialized[moving] = own
+                self._specialized[key] = own
             except Unsupported as error:
-                self._specialized[moving] = str(error)
-        return self._specialized[moving]
+                self._specialized[key] = str(error)
+        return self._specialized[key]
 
     @property
     def training(self) -> Training:
@@ -149,14 +166,11 @@ class CompiledKernel(Kernel[Settings]):
         cotangents: Results,
         wanted: Gradients,
     ) -> Gradients:
-        assert self._moving is not None
-        moving, d_outputs = self._moving, cotangents.outputs
-        if d_outputs is None:
-            d_outputs = [jnp.zeros_like(array) for array in outputs]
+        moving = self._moving._replace(carry=self._used.carry)
         arrays = self._arrays(operands) | {
             "saved": residuals,
             "d_carry": cotangents.carry,
-            "d_outputs": d_outputs,
+            "d_outputs": cotangents.outputs,
             "d_fixed": [
                 jnp.zeros_like(a) for a in itertools.compress(operands.fixed, moving.fixed)
             ],
@@ -169,7 +183,7 @@ class CompiledKernel(Kernel[Settings]):
 
         weights = groups.repeat(operands.weights, groups.count(operands.carry))
         d_weights = vary_like(groups.for_each(finish, weights, list(ran.totals.values())), weights)
-        count = len(operands.carry)
+        count = sum(moving.carry)
         found = Gradients(d_weights, ran.outputs, ran.carry[:count], ran.carry[count:])
         return Gradients(*(_spread(*pair) for pair in zip(found, moving, strict=True)))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rnn import _compat, _tracing
+from jax_rnn import _compat, _custom_rules, _tracing
 from jax_rnn._compiler import equations
 from jax_rnn._compiler.equations import Equation, Var
 from jax_rnn._compiler.rows import Axes
@@ -20,7 +20,7 @@ from jax_rnn._types import Shape
 Timed: TypeAlias = dict[Var, tuple[jax.Array, int]]
 
 # Under `vmap` these fail, or mean something else.
-_UNMAPPABLE = ("cond", "custom_partitioning", "ffi_call", "pure_callback", "rng_bit_generator")
+_UNMAPPABLE = ("cond", "ffi_call", "pure_callback", "rng_bit_generator", "shard_map")
 
 
 class Layout:
@@ -95,7 +95,7 @@ class Layout:
             read = equations.run(work, {**constants, **dict(zip(timed, arrays, strict=True))})
             return [jnp.asarray(read(var)) for var in wanted]
 
-        mappable = all(map(_is_mappable, work))
+        mappable = all(_is_mappable(equation, constants) for equation in work)
         inward, outward = ([self._time_axis(v) * mappable for v in vs] for vs in (timed, wanted))
         arrays = [move_axis(*own, axis) for own, axis in zip(timed.values(), inward, strict=True)]
         if mappable:
@@ -105,12 +105,19 @@ class Layout:
         return dict(zip(wanted, zip(results, outward, strict=True), strict=True))
 
 
-def _is_mappable(equation: Equation) -> bool:
+def _is_mappable(equation: Equation, constants: Collection[Var]) -> bool:
     def is_rbg(aval: jax.Array) -> bool:  # Mapped keys of this kind draw other numbers.
         return is_key(aval) and "rbg" in str(aval.dtype)
 
+    # Mapped, a rule would give a constant one gradient for each step, and all would be held.
+    # One that only constants reach would act once, on the sum of its cotangents.
+    shared = [var for var in equation.inputs if var in constants]
+    is_learned = any(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in shared)
+    if is_learned and equation.acts_at_each_step:
+        return False
     return not any(
         eqn.primitive.name in _UNMAPPABLE
+        or _custom_rules.is_unknown(eqn)
         or any(is_rbg(var.aval) for var in eqn.invars)
         or not _compat.has_batching_rule(eqn)
         for eqn in _tracing.nested_equations([equation.eqn])

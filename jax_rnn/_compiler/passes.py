@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +14,14 @@ from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Var, stock_equation
 from jax_rnn._compiler.graph import Graph, Node, Ref, ordered
 from jax_rnn._compiler.rows import Builder, Rows, Value
-from jax_rnn._compiler.shared import Shared
+from jax_rnn._compiler.shared import Shared, in_order
 from jax_rnn._compiler.split import Abilities
-from jax_rnn._transforms.kernel import Gradients
+from jax_rnn._tracing import has_tracers
+from jax_rnn._transforms.flow import Flow
+from jax_rnn._transforms.kernel import Gradients, Results
 from jax_rnn._types import PyTree, Shape
+
+T = TypeVar("T")
 
 
 class Core(NamedTuple):
@@ -28,6 +32,7 @@ class Core(NamedTuple):
     step: Callable[[Gradients], tuple[list[jax.Array], list[jax.Array]]]
     types: Gradients
     row_shape: Shape
+    flow: Flow
 
 
 class Place(NamedTuple):
@@ -77,8 +82,8 @@ class Pass:
 class Training(NamedTuple):
     """Both passes of a gradient.
 
-    The backward pass carries the cotangents of the carry, then the gradients of the fixed values
-    that move. Its outputs are the gradients of the inputs that move.
+    The backward pass carries those cotangents of the carry that are not zero, then the gradients of
+    the fixed values that move. Its outputs are the gradients of the inputs that move.
     """
 
     forward: Pass
@@ -94,6 +99,8 @@ def _trace(
 ) -> tuple[Builder, dict[str, list[Node]], PyTree]:
     """Runs `function(arrays by kind)` on a graph. Returns its inputs too."""
     closed, result_types = jax.make_jaxpr(function, return_shape=True)(types)
+    if has_tracers(closed.consts):
+        raise Unsupported("a custom rule closes over a traced value")
     builder, arguments = Builder(rows, abilities.accepts), list(map(Var, closed.in_avals))
     places = jax.tree.leaves(
         {kind: [Place(kind, n) for n in range(len(own))] for kind, own in types.items()},
@@ -110,6 +117,7 @@ def _trace(
             nodes[place.kind].append(builder.graph.gather(value.columns).node)
             nodes[place.kind][-1].varies = place.kind in ("carry", "d_carry")
     steps, results = equations.flatten(closed, arguments, keep_rules=False)
+    steps, results = equations.without_repeats(steps, results)
     values = rules.run(builder, steps, known, results, abilities.maps)
     return builder, nodes, jax.tree.unflatten(jax.tree.structure(result_types), values)
 
@@ -125,50 +133,95 @@ def _with_rows(core: Core) -> Core:
         return core
     rows = jax.tree.map(lambda aval: aval.update(shape=(2, *aval.shape)), core.types[1:])
     step = jax.vmap(core.step, [Gradients(None, 0, 0, 0)])
-    return Core(step, Gradients(core.types.weights, *rows), (2,))
+    return Core(step, Gradients(core.types.weights, *rows), (2,), core.flow)
 
 
 def inference(core: Core, abilities: Abilities) -> Pass:
     """The forward pass that saves nothing."""
-    step, types, rows = _with_rows(core)
+    step, types, rows, _ = _with_rows(core)
     builder, nodes, (carry, outputs) = _trace(
         lambda arrays: step(Gradients(**arrays)), types._asdict(), rows, abilities
     )
     return Pass(builder.graph, nodes["carry"], _refs(builder, carry), _refs(builder, outputs))
 
 
-def training(core: Core, moving: Gradients, abilities: Abilities) -> Training:
-    """Differentiates the step before it is flattened, so that custom rules keep their meaning."""
-    step, types, rows = _with_rows(core)
+def training(
+    core: Core, moving: Gradients, possible: Results, used: Results, abilities: Abilities
+) -> Training:
+    """Differentiates the step before it is flattened, so that custom rules keep their meaning.
+
+    Args:
+        core: The step.
+        moving: Which operands have tangents.
+        possible: Which results have tangents. What the forward pass saves serves all of them,
+            since it runs before JAX knows which the loss uses.
+        used: Which of those have cotangents.
+        abilities: The emitter's.
+    """
+    step, types, rows, _ = _with_rows(core)
 
     def both_passes(arrays: dict[str, list[jax.Array]]) -> PyTree:
-        def of_moving(parts: Gradients) -> PyTree:
-            given = {kind: iter(part) for kind, part in parts._asdict().items()}
-
-            def merged(kind: str, flags: tuple[bool, ...]) -> list[jax.Array]:
-                pairs = zip(arrays[kind], flags, strict=True)
-                return [next(given[kind]) if moves else array for array, moves in pairs]
-
-            return step(Gradients(*map(merged, Gradients._fields, moving)))
-
-        parts = (
-            itertools.compress(arrays[kind], flags) for kind, flags in moving._asdict().items()
-        )
         try:
-            results, pull_back = jax.vjp(of_moving, Gradients(*map(list, parts)))
-            return results, pull_back((arrays["d_carry"], arrays["d_outputs"]))[0]
+            results, gradients = _differentiate(step, arrays, moving, possible)
+            if used == possible:
+                return results, gradients, gradients
+            return results, gradients, _differentiate(step, arrays, moving, used)[1]
         except Exception as error:  # A user's rule may refuse what the scan never asks of it.
             cause = str(error).partition("\n")[0]
             raise Unsupported(f"the whole step cannot be differentiated: {cause}") from error
 
     d_carry, d_outputs = map(list, _result_types(step, types))
     all_types = {**types._asdict(), "d_carry": d_carry, "d_outputs": d_outputs}
-    builder, nodes, ((carry, outputs), gradients) = _trace(both_passes, all_types, rows, abilities)
+    builder, nodes, traced = _trace(both_passes, all_types, rows, abilities)
+    (carry, outputs), of_possible, of_used = traced
+    forward = Pass(builder.graph, nodes["carry"], _refs(builder, carry), _refs(builder, outputs))
+    backward = _backward(builder, nodes["d_carry"], of_possible, moving, possible)
+    cotangents = {*backward.carry, *nodes["d_outputs"]}
+    forward.saves = _cheapest_to_save(backward, cotangents, set(nodes["carry"]))
+    if used != possible:
+        backward = _backward(builder, nodes["d_carry"], of_used, moving, used)
+    backward.loads = forward.saves
+    if set(backward.nodes()) & set(nodes["carry"]) - set(backward.loads):
+        raise Unsupported("the gradient of some outputs needs more than that of all")
+    return Training(forward, backward, of_used.weights)
+
+
+def _differentiate(
+    step: Callable[[Gradients], PyTree],
+    arrays: dict[str, list[jax.Array]],
+    moving: Gradients,
+    used: Results,
+) -> tuple[PyTree, Gradients]:
+    """The step's results, and the gradients of the operands that move."""
+
+    def of_moving(parts: Gradients) -> PyTree:
+        given = {kind: iter(part) for kind, part in parts._asdict().items()}
+
+        def merged(kind: str, flags: tuple[bool, ...]) -> list[jax.Array]:
+            pairs = zip(arrays[kind], flags, strict=True)
+            return [next(given[kind]) if moves else array for array, moves in pairs]
+
+        results = step(Gradients(*map(merged, Gradients._fields, moving)))
+        return _flagged(results, used), results
+
+    parts = Gradients(*_flagged([arrays[kind] for kind in Gradients._fields], moving))
+    _, pull_back, results = jax.vjp(of_moving, parts, has_aux=True)
+    return results, pull_back(_flagged((arrays["d_carry"], arrays["d_outputs"]), used))[0]
+
+
+def _flagged(lists: Iterable[list[T]], flags: Iterable[Sequence[bool]]) -> list[list[T]]:
+    return [list(itertools.compress(*pair)) for pair in zip(lists, flags, strict=True)]
+
+
+def _backward(
+    builder: Builder, d_carry: list[Node], gradients: Gradients, moving: Gradients, used: Results
+) -> Pass:
     graph = builder.graph
     if any(isinstance(g, Rows) or not (g.is_total or g.literal == 0) for g in gradients.weights):
         raise Unsupported("a weight's gradient is not a sum over the rows")
-
-    carried, new_carried = list(nodes["d_carry"]), _refs(builder, gradients.carry)
+    carried = list(itertools.compress(d_carry, used.carry))
+    is_carried = itertools.compress(used.carry, moving.carry)
+    new_carried = _refs(builder, list(itertools.compress(gradients.carry, is_carried)))
     for number, ref in enumerate(_refs(builder, gradients.fixed)):
         so_far = graph.add("input", [], ref.width, ref.node.dtype, Place("d_fixed", number))
         terms = [graph.columns(so_far.whole), graph.columns(ref)]
@@ -176,26 +229,16 @@ def training(core: Core, moving: Gradients, abilities: Abilities) -> Training:
         new_carried.append(
             graph.gather(builder.map(stock_equation(jax.lax.add), terms, so_far.dtype))
         )
-    totals = list(dict.fromkeys(node for g in gradients.weights for node in _totals_in(g)))
+    parts = in_order(gradients.weights, lambda value: value.inputs)
+    totals = list(dict.fromkeys(value.leaf for value in parts if isinstance(value.leaf, Node)))
     backward = Pass(graph, carried, new_carried, _refs(builder, gradients.inputs), totals)
     _narrow_products(backward, graph)
-    backward.loads = _cheapest_to_save(
-        backward, {*carried, *nodes["d_outputs"]}, set(nodes["carry"])
-    )
-    forward = Pass(graph, nodes["carry"], _refs(builder, carry), _refs(builder, outputs))
-    forward.saves = backward.loads
-    return Training(forward, backward, gradients.weights)
+    return backward
 
 
 def _result_types(step: Callable[..., PyTree], types: Gradients) -> PyTree:
     closed, shapes = jax.make_jaxpr(step, return_shape=True)(types)
     return jax.tree.unflatten(jax.tree.structure(shapes), closed.out_avals)
-
-
-def _totals_in(value: Shared) -> list[Node]:
-    if isinstance(value.leaf, Node):
-        return [value.leaf]
-    return [node for inner in value.inputs for node in _totals_in(inner)]
 
 
 def _narrow_products(backward: Pass, graph: Graph) -> None:
@@ -205,17 +248,20 @@ def _narrow_products(backward: Pass, graph: Graph) -> None:
     for ref in (*backward.new_carry, *backward.outputs, *(r for n in nodes for r in n.inputs)):
         used[ref.node] += [ref.start, ref.start + (1 if ref.repeated else ref.width)]
     narrowed: dict[Node, tuple[Node, int]] = {}
+    reached = {node for node in nodes if node.op == "input" and node.detail.kind.startswith("d_")}
     for node in nodes:
-        is_backward = node.op == "product" and _needs_cotangent(node)
-        if is_backward and node.detail.blocks == 1 and np.ptp(used[node]) < node.width:
+        if any(ref.node in reached for ref in node.inputs):
+            reached.add(node)
+        if (
+            node.op == "product"
+            and node in reached
+            and node.detail.blocks == 1
+            and np.ptp(used[node]) < node.width
+        ):
             columns = range(min(used[node]), max(used[node]))
             matrix = node.detail.part(range(node.detail.depth), columns)
             narrowed[node] = graph.product(node.inputs[0], matrix, node.dtype), -columns.start
     replace(backward, narrowed)
-
-
-def _needs_cotangent(node: Node) -> bool:
-    return any(n.op == "input" and n.detail.kind.startswith("d_") for n in ordered([node]))
 
 
 def replace(one: Pass, moved: dict[Node, tuple[Node, int]]) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rnn import _compat, _custom_rules
 from jax_rnn._checks import is_float
 from jax_rnn._compiler import equations
 from jax_rnn._compiler.emitter import Compiled, Emitter, Unsupported
@@ -25,12 +26,14 @@ from jax_rnn._engine.time import guarded_step, move_axis, padded
 from jax_rnn._sharding import explicit_axes, laid_out_like, type_without_axis, vary_like
 from jax_rnn._tracing import nested_equations
 from jax_rnn._transforms import autodiff
+from jax_rnn._transforms.flow import Flow, Leaf
 from jax_rnn._transforms.kernel import Gradients, Operands
 from jax_rnn._types import PyTree
 
 # What work outside the loop may hold at once, beside as much again as the inputs and outputs take.
 # Past that the loop runs in chunks. docs/custom-cells.md states it.
 _SPARE_BYTES = 64 * 2**20
+_NO_DERIVATIVE = ("ceil", "floor", "round", "sign", "stop_gradient")
 
 
 class Compiler(Emitter):
@@ -50,9 +53,10 @@ class Compiler(Emitter):
         shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
         if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
             raise Unsupported("the compiler takes no symbolic sizes")
-        if loop.cell.jaxpr.effects:
+        if loop.cell.jaxpr.effects or _custom_rules.has_effects(loop.cell.jaxpr.eqns):
             raise Unsupported(
-                "the cell has effects, such as `debug.print`, which must run in order"
+                "the cell or one of its custom rules has effects, such as `debug.print`, which "
+                "must run in order"
             )
         if steps * rows == 0 or not jax.tree.leaves(arrays.carry):
             return Compiled(
@@ -121,7 +125,24 @@ class _Plan:
             self.step = _split_step(kind, loop, arrays, skips=False)
         self.parts, self.carry = self.step.parts, jax.tree.leaves(self.step.arguments.carry)
         self.layout = Layout(loop.batch_shape, loop.time_major, self.parts.axes)
-        self.kernel = kind(Core(self._core_step, self._core_types(arrays), self.layout.row_shape))
+        types = self._core_types(arrays)
+        self.kernel = kind(Core(self._core_step, types, self.layout.row_shape, self._flow()))
+
+    def _flow(self) -> Flow:
+        parts = self.parts
+        operands = Gradients(parts.weights, parts.streams, self.carry, parts.fixed)
+        sources = {
+            var: frozenset([Leaf(field, number)])
+            for field, variables in operands._asdict().items()
+            for number, var in enumerate(variables)
+            if is_float(var.aval)
+        }
+        for equation in parts.loop:
+            if equation.name not in _NO_DERIVATIVE:
+                reaching = frozenset().union(*(sources.get(var, ()) for var in equation.inputs))
+                sources |= {var: reaching for var in equation.outputs if is_float(var.aval)}
+        results = jax.tree.leaves(self.step.new_carry), parts.results
+        return Flow(*([sources.get(var, frozenset()) for var in each] for each in results))
 
     def _core_step(self, operands: Gradients) -> tuple[list[jax.Array], list[jax.Array]]:
         parts, layout = self.parts, self.layout
@@ -154,8 +175,8 @@ class _Plan:
         steps = arrays.steps
         if self.skips:
             steps = steps._replace(real=None)
-            if self._pads(arrays):
-                inputs = padded(steps.inputs, arrays.steps.real, arrays.rules.padding)  # type: ignore[arg-type]
+            if parts.before:  # The kernel itself never reads a skipped step.
+                inputs = padded(steps.inputs, arrays.steps.real, arrays.rules.shown_inputs)  # type: ignore[arg-type]
                 steps = steps._replace(inputs=inputs)
         axis = len(self.loop.batch_shape)
         pairs = zip(jax.tree.leaves(variables.steps), jax.tree.leaves(steps), strict=True)
@@ -181,10 +202,6 @@ class _Plan:
     def _late_vars(self) -> list[Var]:
         return free_vars(self.parts.after, jax.tree.leaves(self.step.outputs))
 
-    def _pads(self, arrays: Arrays) -> bool:
-        """Whether skipped steps are filled in before the kernel, which itself never reads them."""
-        return bool(self.parts.before) or arrays.rules.padding is not None
-
     def run(self, arrays: Arrays) -> tuple[PyTree, PyTree]:
         """A `RunLoop`."""
         loop, parts, layout = self.loop, self.parts, self.layout
@@ -197,7 +214,7 @@ class _Plan:
         )
         static = loop.implementation, loop.precision, loop.backward, loop.time_major
         operands = Operands(weights, inputs, carry, mask, None, fixed)
-        settings = Settings(*static, self._pads(arrays), loop.product_dtype)
+        settings = Settings(*static, loop.product_dtype)
         final, results = autodiff.run(self.kernel, settings, operands, loop.time_major)
 
         timed |= {var: layout.parted(var, a) for var, a in zip(parts.results, results, strict=True)}
@@ -221,7 +238,10 @@ class _Plan:
 
         ends = set(jax.tree.leaves((self.step.arguments.steps, self.step.outputs)))
         crossing = {*parts.streams, *parts.results, *self._late_vars()} & parts.timed
-        inside = (size(set(e.outputs) - ends - crossing) for e in (*parts.before, *parts.after))
+        outside = (*parts.before, *parts.after)
+        inside = [size(set(equation.outputs) - ends - crossing) for equation in outside]
+        inner = (jaxpr for e in outside for jaxpr in _compat.jaxprs_in_params(e.params))
+        inside += [size(eqn.outvars) for jaxpr in inner for eqn in nested_equations(jaxpr.eqns)]
         held = size(crossing - ends) + 2 * max(inside, default=0)
         held += self.kernel.bytes_held() * math.prod(self.loop.batch_shape)
         return max(1, (_SPARE_BYTES + steps * size(ends)) // held) if held else None

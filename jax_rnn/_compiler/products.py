@@ -15,6 +15,9 @@ from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value
 from jax_rnn._compiler.shared import Matrix, Shared
 from jax_rnn._types import Shape
 
+# A matrix that serves several vectors of a row is held once for each, and so is its gradient.
+_MOST_COPIED_WEIGHTS = 2**20
+
 
 class _Side(NamedTuple):
     """An operand's axes, by what the product does with them."""
@@ -30,6 +33,7 @@ class _Side(NamedTuple):
 
 def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
     """At least one operand has rows."""
+    _check_types(equation)
     summed, batch = (tuple(map(tuple, pair)) for pair in equation.params["dimension_numbers"])
     own = 0 if isinstance(values[0], Rows) else 1
     rows, other = values[own], values[1 - own]
@@ -54,6 +58,21 @@ def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
         return _times_weights(builder, equation, rows, other, sides[own], sides[1 - own], own == 0)
     pair = [value for value in operands if isinstance(value, Rows)]
     return (_outer if is_total else _within_a_row)(builder, equation, pair, sides)
+
+
+def _check_types(equation: Equation) -> None:
+    """Emitters multiply floats as they are. XLA would first cast them to a narrower result."""
+    *factors, result = (var.aval.dtype for var in (*equation.inputs, *equation.outputs))
+    for dtype in (*factors, result):
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise Unsupported(f"is a product in {dtype}")
+    if any(dtype != result and dtype.itemsize >= result.itemsize for dtype in factors):
+        raise Unsupported(f"rounds its factors to {result}")
+
+
+def _check_copies(repeats: int, size: int) -> None:
+    if repeats > 1 and repeats * size > _MOST_COPIED_WEIGHTS:
+        raise Unsupported(f"multiplies {repeats} vectors of a row by so large a matrix")
 
 
 def _times_weights(
@@ -104,6 +123,7 @@ def _matrix(weights: Shared, side: _Side, repeats: int, precision: object) -> Ma
     blocks, depth, columns = (
         math.prod(side.sizes(a)) for a in (side.batch, side.summed, side.free)
     )
+    _check_copies(repeats, blocks * depth * columns)
     if weights.transposed is not None and not side.batch:
         free, summed = (tuple(1 - axis for axis in axes) for axes in (side.free, side.summed))
         weights, side = weights.transposed, _Side((), free, summed, side.shape[::-1])
@@ -121,6 +141,7 @@ def _outer(builder: Builder, equation: Equation, pair: list[Rows], sides: list[_
     """A sum over the rows: the gradient of a matrix."""
     aval, (left, right) = equation.outputs[0].aval, sides
     blocks, repeats = math.prod(left.sizes(left.batch)), math.prod(left.sizes(left.summed))
+    _check_copies(repeats, math.prod(aval.shape))
     refs = [
         builder.graph.gather(rows.columns.transpose(side.batch + side.summed + side.free))
         for rows, side in zip(pair, sides, strict=True)

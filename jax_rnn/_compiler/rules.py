@@ -9,23 +9,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._compiler import equations, indexing, products
+from jax_rnn._compiler import equations, indexing, indices, products, understood
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation, Var
 from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value, with_ones
 from jax_rnn._compiler.shared import Shared
+from jax_rnn._compiler.understood import ELEMENTWISE, IDENTITIES
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow
-    is_finite le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or pow rem
-    reduce_precision round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
-)
-# These only guide derivatives, which have been taken by now, or sharding and scheduling.
-_IDENTITIES = frozenset(
-    """copy copy_p mesh_cast name optimization_barrier pvary reshard
-    sharding_constraint stop_gradient""".split()  # noqa: SIM905
-)
 _REDUCTIONS = {f"reduce_{kind}": kind for kind in ("sum", "max", "min")}
 _REDUCTIONS |= {"reduce_or": "max", "reduce_and": "min"}  # Of booleans, as integers are refused.
 
@@ -77,11 +67,13 @@ def _apply(
     builder: Builder, equation: Equation, values: Sequence[Value], maps: Collection[str]
 ) -> Any:
     name, aval = equation.name, equation.outputs[0].aval
-    if name in _IDENTITIES or (name == "convert_element_type" and values[0].dtype == aval.dtype):
+    if name in IDENTITIES or (name == "convert_element_type" and values[0].dtype == aval.dtype):
+        understood.check(equation)
         return list(values)
     shared = [value for value in values if isinstance(value, Shared)]
     if len(shared) == len(values):
         return _shared_results(equation, shared)
+    understood.check(equation)
     if name in ELEMENTWISE and name in maps and (name != "select_n" or len(values) == 3):
         axes = builder.common_axes(values)
         views = [builder.as_rows(value, axes).columns for value in values]
@@ -90,6 +82,8 @@ def _apply(
         return products.dot_general(builder, equation, *values)
     if equation.indices:
         return indexing.apply(builder, equation, *values)
+    if name in indices.OPERANDS:
+        raise Unsupported("has indices that are not known before the loop runs")
     if name in _REDUCTIONS or name in _LAYOUTS:
         axes = builder.common_axes(values)
         if name == "pad" and not isinstance(values[0], Rows):
@@ -245,9 +239,9 @@ def _shared_results(equation: Equation, values: Sequence[Shared]) -> list[Value]
             places = list(equation.params["broadcast_dimensions"])
             result.compact = values[0] if places == sorted(places) else None
         keeps_numbers = name in _LAYOUTS or name == "convert_element_type"
-        if keeps_numbers and len(literals) == 1 and None not in literals:
-            number = np.asarray(values[0].literal).astype(var.aval.dtype)
-            result.literal = None if jnp.iscomplexobj(number) else float(number)
+        is_real = jnp.issubdtype(var.aval.dtype, jnp.floating) or var.aval.dtype == bool
+        if keeps_numbers and is_real and len(literals) == 1 and None not in literals:
+            result.literal = float(np.asarray(values[0].literal).astype(var.aval.dtype))
             result.uniform = frozenset(range(var.aval.ndim))
         results.append(result)
     return results
@@ -264,7 +258,7 @@ def uniform_axes(equation: Equation, of_inputs: Sequence[frozenset[int]]) -> fro
     if equation.name == "broadcast_in_dim":
         places = enumerate(equation.params["broadcast_dimensions"])
         return everywhere - {int(place) for axis, place in places if not repeats(0, axis)}
-    is_alike = len(equation.outputs) == 1 and equation.name in ELEMENTWISE | _IDENTITIES
+    is_alike = len(equation.outputs) == 1 and equation.name in ELEMENTWISE | IDENTITIES
     inputs = range(len(equation.inputs))
     return frozenset(a for a in everywhere if is_alike and all(repeats(i, a) for i in inputs))
 

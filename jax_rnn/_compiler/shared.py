@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._types import Shape
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,14 +53,35 @@ class Shared:
 
 def evaluator(read_leaf: Callable[[Any], jax.Array]) -> Callable[[Shared], jax.Array]:
     """Returns a function that computes shared values, each once."""
+    known: dict[Shared, jax.Array] = {}
 
-    @functools.cache
-    def evaluate(value: Shared) -> jax.Array:
-        if value.function is None:
-            return read_leaf(value.leaf)
-        return value.function(*map(evaluate, value.inputs))
+    def evaluate(result: Shared) -> jax.Array:
+        for value in in_order([result], lambda each: () if each in known else each.inputs):
+            if value in known:
+                continue
+            if value.function is None:
+                known[value] = read_leaf(value.leaf)
+            else:
+                known[value] = value.function(*(known[each] for each in value.inputs))
+        return known[result]
 
     return evaluate
+
+
+def in_order(results: Iterable[T], inputs_of: Callable[[T], Sequence[T]]) -> list[T]:
+    """All that the results need, each after its inputs. It does not recurse: chains can be long."""
+    seen: set[T] = set()
+    order: list[T] = []
+    stack = [(item, False) for item in reversed(list(results))]
+    while stack:
+        item, is_ready = stack.pop()
+        if is_ready:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack += [(each, False) for each in reversed(inputs_of(item))]
+    return order
 
 
 @dataclasses.dataclass(frozen=True)

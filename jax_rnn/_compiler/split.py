@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn import _compat
-from jax_rnn._compiler import equations, rules
+from jax_rnn._compiler import equations, rules, understood
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation, Var, free_vars, needed_for
 from jax_rnn._compiler.rows import Axes, Builder, Rows, Value
@@ -57,7 +57,8 @@ class Split:
 class _Sorter:
     """Tries each equation on rows, to find which the loop can hold and where their batch is."""
 
-    def __init__(self, batch_shape: Shape, abilities: Abilities) -> None:
+    def __init__(self, batch_shape: Shape, abilities: Abilities, varying: frozenset[str]) -> None:
+        self.varying = varying  # The axes of `shard_map` along which anything in the step differs.
         self.row_axes = tuple(axis for axis, size in enumerate(batch_shape) if size != 1)
         row_shape = tuple(batch_shape[axis] for axis in self.row_axes)
         self.builder, self.maps = Builder(row_shape, abilities.accepts, self._lift), abilities.maps
@@ -94,8 +95,8 @@ class _Sorter:
 
     def add(self, equation: Equation) -> None:
         level = max(map(self.level, equation.inputs), default=_Level.CONSTANT)
-        if level == _Level.CONSTANT and equation.name == "custom_vjp_call":
-            level = _Level.CARRY  # Its rule may not be linear, so it must act at each step.
+        if level == _Level.CONSTANT and self._may_learn(equation) and equation.acts_at_each_step:
+            level = _Level.CARRY
         self.levels.update(dict.fromkeys(equation.outputs, level))
         if level == _Level.CONSTANT:
             of_inputs = [self.uniform.get(var, frozenset()) for var in equation.inputs]
@@ -107,6 +108,9 @@ class _Sorter:
                 self.failures[equation] = error
         self.equations.append(equation)
 
+    def _may_learn(self, equation: Equation) -> bool:
+        return any(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in self._arrays(equation))
+
     def _is_opaque(self, var: Var) -> bool:
         value = self.read(var)
         return isinstance(value, Shared) and value.is_timed
@@ -114,12 +118,11 @@ class _Sorter:
     def _try_on_rows(self, equation: Equation) -> None:
         if any(self.level(v) == _Level.CARRY and self._is_opaque(v) for v in equation.inputs):
             raise Unsupported("it follows an operation that cannot be compiled")
-        if (
-            equation.has_rule
-            and len({_compat.varying_axes(v.aval) for v in self._arrays(equation)}) > 1
-        ):
-            raise Unsupported(f"{equation.describe()} takes arrays that vary over different axes")
-        if equation.name in rules.ELEMENTWISE:
+        # A kernel's operands all vary alike, and a rule holds only for the types that it was given.
+        varying = {_compat.varying_axes(var.aval) for var in self._arrays(equation)}
+        if equation.has_rule and varying - {self.varying}:
+            raise Unsupported(f"{equation.describe()} takes an array that devices share")
+        if equation.name in understood.ELEMENTWISE:
             equation.inputs = [self._spread(var, equation) for var in equation.inputs]
         results = rules.apply(
             self.builder, equation, list(map(self.read, equation.inputs)), self.maps
@@ -158,7 +161,8 @@ def split(
 
     `carry` and `inputs` have the batch axes first. `unbatched` also change from step to step.
     """
-    sorter = _Sorter(batch_shape, abilities)
+    varying = (_compat.varying_axes(var.aval) for var in (*carry, *free_vars(steps)))
+    sorter = _Sorter(batch_shape, abilities, frozenset().union(*varying))
     sorter.levels.update(dict.fromkeys(unbatched, _Level.INPUT))
     for var in carry:
         try:
@@ -198,15 +202,17 @@ def split(
     if not all(isinstance(sorter.read(var), Rows) for var in results):
         raise Unsupported("the outputs use a weight that has a custom gradient")
 
-    loop = _with_cheap_constants(
-        needed_for([e for e in everything if e in sorter.on_rows], [*new_carry, *results]), sorter
-    )
-    operands = [var for var in free_vars(loop, [*new_carry, *results]) if var not in carry]
-    outside = [
-        *operands,
-        *(v for v in free_vars(after, outputs) if sorter.level(v) != _Level.CARRY),
-    ]
-    ahead = needed_for(everything, outside)
+    late = [var for var in free_vars(after, outputs) if sorter.level(var) != _Level.CARRY]
+    for_loop = [equation for equation in everything if equation in sorter.on_rows]
+    while True:
+        loop = _with_cheap_constants(needed_for(for_loop, [*new_carry, *results]), sorter)
+        operands = [var for var in free_vars(loop, [*new_carry, *results]) if var not in carry]
+        ahead = needed_for(everything, [*operands, *late])
+        # Other work may be done on both sides, but a rule must see all of its cotangent at once.
+        twice = {equation for equation in set(loop) & set(ahead) if equation.acts_at_each_step}
+        if not twice:
+            break
+        for_loop = [equation for equation in for_loop if equation not in twice]
     constants = [var for var in operands if sorter.level(var) == _Level.CONSTANT]
     axes = {var: rows.axes for var, rows in sorter.values.items() if isinstance(rows, Rows)}
     return Split(

@@ -14,6 +14,8 @@ from jax_rnn._types import PyTree
 
 T = TypeVar("T")
 
+SAME_ON_EACH_PLATFORM = "jax_rnn_by_platform"  # The scope tells our branches from a user's.
+
 
 def on_each_platform(
     choices: Mapping[str, T], run: Callable[..., PyTree], *arguments: PyTree
@@ -26,7 +28,10 @@ def on_each_platform(
     branches = {name: functools.partial(run, own) for name, own in named if own is not default}
     if not branches:
         return run(default, *arguments)
-    return lax.platform_dependent(*arguments, **branches, default=functools.partial(run, default))
+    with jax.named_scope(SAME_ON_EACH_PLATFORM):
+        return lax.platform_dependent(
+            *arguments, **branches, default=functools.partial(run, default)
+        )
 
 
 def with_rows_in_place(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_rnn._engine import chunks
+from jax_rnn._engine import chunks, padding
 from jax_rnn._engine.time import Rules, Steps, TimedStep, scan_steps
 from jax_rnn._packing.rounding import Narrow
 from jax_rnn._sharding import type_without_axis, vary_like, zeros_with_axis
@@ -52,12 +52,18 @@ def as_loop_carry(carry: PyTree, others: PyTree) -> PyTree:
 
 
 def trace_cell(
-    cell: TimedStep, carry: PyTree, inputs: PyTree, time_axis: int, is_timed: bool, arrays: PyTree
+    cell: TimedStep, carry: PyTree, inputs: PyTree, time_axis: int, is_timed: bool
 ) -> tuple[Traced, list[jax.Array]]:
-    """Calls `cell` once, on tracers for one step. `arrays` are all that the loop will be given."""
+    """Calls `cell` once, on tracers for one step."""
     x = jax.tree.map(lambda leaf: type_without_axis(leaf, time_axis), inputs)
     time = jax.ShapeDtypeStruct((), np.int32) if is_timed else None
-    return trace(cell, jax.tree.map(jax.typeof, carry), x, time, inputs=arrays)
+    return trace(cell, jax.tree.map(jax.typeof, carry), x, time)
+
+
+def with_stand_ins(loop: Loop, arrays: Arrays) -> Arrays:
+    """The same arrays, with what is safe to show the cell at a skipped step."""
+    constants, rules = padding.with_stand_ins(loop.cell, *arrays, backward=loop.backward)
+    return arrays._replace(constants=constants, rules=rules)
 
 
 def length(loop: Loop, steps: Steps) -> int:

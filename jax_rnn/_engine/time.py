@@ -25,10 +25,12 @@ class Steps(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """What stands in for the carry after a reset, and for the inputs at a skipped step."""
+    """What stands in for the carry after a reset, and what a skipped step shows the cell."""
 
     reset_carry: PyTree = None  # A None leaf is kept. None is zeros, and keeps PRNG keys.
-    padding: PyTree = None  # One scalar for each leaf of the inputs. None is zeros.
+    # Each leaf of these two is a scalar, or has a value for each row.
+    shown_inputs: PyTree = None  # None is zeros.
+    shown_carry: PyTree = None  # None is the row's own, with zeros where that is not finite.
 
 
 def real_steps(lengths: jax.Array | None, mask: jax.Array | None, steps: int) -> jax.Array | None:
@@ -81,14 +83,22 @@ def without_keys(carry: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: None if is_key(leaf) else leaf, carry)
 
 
-def padded(inputs: PyTree, real: jax.Array, padding: PyTree) -> PyTree:
-    """The inputs as a cell is shown them."""
-    return select_rows(real, inputs, _filled(inputs, padding))
+def padded(inputs: PyTree, real: jax.Array, shown: PyTree = None) -> PyTree:
+    """The `[*batch, time, ...]` inputs as a cell is shown them."""
+
+    def at_all_steps(value: jax.Array) -> jax.Array:
+        return jnp.expand_dims(value, real.ndim - 1) if value.ndim else value
+
+    return select_rows(real, inputs, _filled(inputs, jax.tree.map(at_all_steps, shown)))
 
 
 def _filled(tree: PyTree, values: PyTree = None) -> PyTree:
     def fill(leaf: jax.Array, value: jax.Array | None = None) -> jax.Array:
-        return jnp.zeros_like(leaf) if value is None or is_key(leaf) else jnp.full_like(leaf, value)
+        if value is None or is_key(leaf) != is_key(value):
+            return jnp.zeros_like(leaf)
+        if value.ndim or is_key(value):
+            return jnp.broadcast_to(value, leaf.shape)
+        return jnp.full_like(leaf, value)
 
     return jax.tree.map(fill, tree, *([] if values is None else [values]))
 
@@ -98,18 +108,28 @@ def _finite(leaf: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(leaf), leaf, 0) if inexact else leaf
 
 
+def restarted(carry: PyTree, restart: jax.Array | None, rules: Rules) -> PyTree:
+    """The carry that a real step starts from."""
+    if restart is None:
+        return carry
+    fresh = _filled(without_keys(carry)) if rules.reset_carry is None else rules.reset_carry
+    return select_rows(restart, fresh, carry)
+
+
 def guarded_step(cell: TimedStep, carry: PyTree, step: Steps, rules: Rules) -> PyTree:
     """One step of `cell` under the contract. Returns the carry and the output."""
     x, real, restart, time = step
     time = None if time is None else time.reshape(())
-    if restart is not None:
-        fresh = _filled(without_keys(carry)) if rules.reset_carry is None else rules.reset_carry
-        carry = select_rows(restart, fresh, carry)
+    carry = restarted(carry, restart, rules)
     if real is None:
         return cell(carry, x, time)
     # Discarding a skipped step's result is not enough: its zero cotangent times NaN is NaN.
-    shown = select_rows(real, carry, jax.tree.map(_finite, carry))
-    new_carry, y = cell(shown, padded(x, real, rules.padding), time)
+    if rules.shown_carry is None:
+        shown_carry = jax.tree.map(_finite, carry)
+    else:
+        shown_carry = _filled(carry, rules.shown_carry)
+    shown = select_rows(real, (carry, x), (shown_carry, _filled(x, rules.shown_inputs)))
+    new_carry, y = cell(*shown, time)
     return select_rows(real, (new_carry, y), (carry, _filled(y)))
 
 

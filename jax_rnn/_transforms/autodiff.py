@@ -11,6 +11,7 @@ the kernel. Groups that share weights are joined into one batch only while lower
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,9 +19,10 @@ from jax import lax
 from jax.interpreters import ad, partial_eval
 
 from jax_rnn import _compat
-from jax_rnn._sharding import vary_like
+from jax_rnn._sharding import vary_like, zeros_of_type
 from jax_rnn._transforms import definitions, groups, lowering
 from jax_rnn._transforms.definitions import Static, leaves_by_field
+from jax_rnn._transforms.flow import Leaf
 from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, RequestT, Results
 from jax_rnn._transforms.primitive import TreePrimitive
 
@@ -48,9 +50,11 @@ def run(kernel: Kernel[RequestT], call: RequestT, operands: Operands, time_major
     return Results(final, jax.tree.map(drop_axis, outputs))
 
 
-def definition_of(eqn: Any) -> Any:
-    """If the equation runs a kernel, the function of its operands that defines it."""
-    return _run.flat_definition(**eqn.params) if eqn.primitive is _run.primitive else None
+def defining_jaxpr(eqn: Any) -> Any:
+    """If the equation runs a kernel, the closed jaxpr that defines it."""
+    if eqn.primitive is not _run.primitive:
+        return None
+    return jax.make_jaxpr(_run.flat_definition(**eqn.params))(*(var.aval for var in eqn.invars))
 
 
 def request_of(eqn: Any) -> Any:
@@ -141,36 +145,91 @@ def _flags(parts: Gradients, holds: Any) -> Gradients:
     return Gradients(*(tuple(map(holds, part)) for part in parts))
 
 
+def _present(parts: Gradients) -> list[Leaf]:
+    """Which leaves are not None."""
+    fields = parts._asdict().items()
+    return [Leaf(f, n) for f, part in fields for n, leaf in enumerate(part) if leaf is not None]
+
+
+def _only(parts: Gradients, kept: set[Leaf]) -> Gradients:
+    def keep(field: str, part: list[Any]) -> list[Any]:
+        return [leaf if Leaf(field, n) in kept else None for n, leaf in enumerate(part)]
+
+    return Gradients(*map(keep, Gradients._fields, parts))
+
+
 def _run_jvp(primals: Any, tangents: Any, *, tree: Any, static: Static) -> Any:
-    if static.save:  # A second derivative. The residuals must still be the kernel's.
-        changes = _run.jvp_by_definition(primals, tangents, tree=tree, static=static)[1]
-        return _run.primitive.bind(*primals, tree=tree, static=static), changes
     (operands,), (dots,) = jax.tree.unflatten(tree, primals), jax.tree.unflatten(tree, tangents)
-    parts = leaves_by_field(dots._replace(carry=_as_arrays(dots.carry)), _is_symbolic)
-    moving = Gradients(*([None if _is_symbolic(t) else t for t in part] for part in parts))
-    kernel = static.kernel.for_gradients(static.call, _flags(moving, lambda t: t is not None))
-    if kernel is None:
-        return _run.jvp_by_definition(primals, tangents, tree=tree, static=static)
-    static = dataclasses.replace(static, kernel=kernel)
-    results, residuals = _run(dataclasses.replace(static, save=True), operands)
-    changes = _tangent(static, operands, (results.outputs, residuals), moving)
-    return jax.tree.leaves(results), jax.tree.leaves(changes)
+    parts = leaves_by_field(dots, _is_symbolic)
+    given = Gradients(*([None if _is_symbolic(t) else t for t in part] for part in parts))
+    carry_moves, outputs_move = static.kernel.flow(operands).reached_by(_present(given))
+    moves = [*carry_moves, *outputs_move]
+    moving = _flags(given, lambda tangent: tangent is not None)._replace(carry=carry_moves)
+    if not any(moves):
+        results, changes = _run.primitive.bind(*primals, tree=tree, static=static), []
+    elif static.save:  # A second derivative. The residuals must still be the kernel's.
+        changes = _run.jvp_by_definition(primals, tangents, tree=tree, static=static)[1]
+        results = _run.primitive.bind(*primals, tree=tree, static=static)
+    elif (kernel := static.kernel.for_gradients(static.call, moving)) is None:
+        results, changes = _run.jvp_by_definition(primals, tangents, tree=tree, static=static)
+    else:
+        static = dataclasses.replace(static, kernel=kernel)
+        values, residuals = _run(dataclasses.replace(static, save=True), operands)
+        changes = jax.tree.leaves(_tangent(static, operands, (values.outputs, residuals), given))
+        results = jax.tree.leaves(values)
+    return results, [
+        change if has_moved else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for result, change, has_moved in itertools.zip_longest(results, changes, moves)
+    ]
+
+
+def _run_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static) -> list[Any]:
+    """For `jax.linear_transpose`. The scan's own rule objects if the cell is not linear."""
+    linear = [number for number, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    used = [not _is_symbolic(cotangent) for cotangent in cotangents]
+
+    def of_linear(*values: jax.Array) -> list[jax.Array]:
+        given = dict(zip(linear, values, strict=True))
+        operands = [given.get(number, leaf) for number, leaf in enumerate(leaves)]
+        results = _run.flat_definition(tree=tree, static=static)(*operands)
+        return list(itertools.compress(results, used))
+
+    transposed = jax.linear_transpose(of_linear, *(zeros_of_type(leaves[n].aval) for n in linear))
+    found = dict(zip(linear, transposed(list(itertools.compress(cotangents, used))), strict=True))
+    return [found.get(number) for number in range(len(leaves))]
+
+
+def _needed_for(static: Static, operands: Operands, used: Sequence[bool]) -> set[Leaf]:
+    flow = static.kernel.flow(operands)
+    return flow.needed_for(tuple(used[: len(flow.carry)]), tuple(used[len(flow.carry) :]))
 
 
 def _tangent_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static) -> list[Any]:
     operands, saved, tangents = jax.tree.unflatten(tree, leaves)
-    wanted = _flags(tangents, ad.is_undefined_primal)
-    weights = [leaf for leaf in tangents.weights if ad.is_undefined_primal(leaf)]
+    flow, used = static.kernel.flow(operands), [not _is_symbolic(c) for c in cotangents]
+    needed = _needed_for(static, operands, used)
+    linear = _only(tangents, needed)
+    wanted = _flags(linear, ad.is_undefined_primal)
+    if not any(itertools.chain(*wanted)):
+        return [None] * len(leaves)
+    # A leaf of the carry has a cotangent if a tangent can pass through it to a result that has one.
+    moves = flow.reached_by(_present(linear))
+    live = [*flow.carry_flags(needed), *used[len(flow.carry) :]]
+    live = [a and b for a, b in zip(live, itertools.chain(*moves), strict=True)]
+    arrays = [
+        ad.instantiate_zeros(c) if on else None for c, on in zip(cotangents, live, strict=True)
+    ]
+    given = jax.tree.unflatten(jax.tree.structure(Results(operands.carry, saved[0])), arrays)
+
+    weights = [leaf for leaf in linear.weights if ad.is_undefined_primal(leaf)]
     sets = weights[0].aval.shape[0] if weights else None
-    structure = jax.tree.structure(Results(operands.carry, saved[0]))
-    carry, outputs = jax.tree.unflatten(structure, cotangents)
-    outputs = None if all(map(_is_symbolic, _leaves(outputs))) else _as_arrays(outputs)
-    gradients = _backward(
-        dataclasses.replace(static, weight_sets=sets, wanted=wanted),
-        operands,
-        saved,
-        Results(_as_arrays(carry), outputs),
-    )
+    static = dataclasses.replace(static, weight_sets=sets, wanted=wanted)
+    count = len(flow.carry)
+    kernel = static.kernel.for_cotangents(Results(tuple(live[:count]), tuple(live[count:])))
+    if kernel is None:
+        gradients = definitions.backward(static, operands, saved, given)
+    else:
+        gradients = _backward(dataclasses.replace(static, kernel=kernel), operands, saved, given)
     pairs = zip(itertools.chain(*tangents), itertools.chain(*gradients), strict=True)
     flat = [gradient for tangent, gradient in pairs if tangent is not None]
     return [None] * (len(leaves) - len(flat)) + flat
@@ -182,11 +241,25 @@ def _backward_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static
     arrays = iter(_as_arrays(list(cotangents)))
     tangents = Gradients(*([next(arrays) if w else None for w in part] for part in static.wanted))
     plain = dataclasses.replace(static, weight_sets=None, wanted=None)
-    changes = _tangent(plain, operands, saved, tangents)
-    changes = changes._replace(outputs=None) if given.outputs is None else changes
+    changes = definitions.like_given(given, _tangent(plain, operands, saved, tangents))
     pairs = zip(_leaves(given), jax.tree.leaves(changes), strict=True)
     flat = [change if ad.is_undefined_primal(leaf) else None for leaf, change in pairs]
     return [None] * (len(leaves) - len(flat)) + flat
+
+
+def _drop_unused_tangents(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Lets a loop around the kernel, such as that over chunks, see what its own carry needs."""
+    equation = rest[-1]  # Newer JAX passes more before it.
+    numbers = range(len(equation.invars))
+    operands, saved, tangents = jax.tree.unflatten(equation.params["tree"], numbers)
+    tangents = _only(tangents, _needed_for(equation.params["static"], operands, used))
+    if not any(used):
+        return [False] * len(numbers), None
+    if not _present(tangents):
+        return [True] * len(numbers), equation
+    kept, tree = jax.tree.flatten((operands, saved, tangents))
+    invars, params = [equation.invars[n] for n in kept], {**equation.params, "tree": tree}
+    return [n in kept for n in numbers], equation.replace(invars=invars, params=params)
 
 
 def _drop_unused_residuals(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
@@ -204,6 +277,8 @@ def _drop_unused_residuals(used: list[bool], *rest: Any) -> tuple[list[bool], An
 
 
 ad.primitive_jvps[_run.primitive] = _run_jvp
+ad.primitive_transposes[_run.primitive] = _run_transpose
 ad.primitive_transposes[_tangent.primitive] = _tangent_transpose
 ad.primitive_transposes[_backward.primitive] = _backward_transpose
 partial_eval.dce_rules[_run.primitive] = _drop_unused_residuals
+partial_eval.dce_rules[_tangent.primitive] = _drop_unused_tangents

@@ -80,10 +80,19 @@ def backward(static: Static, operands: Operands, saved: Any, cotangents: Results
     """The wanted gradients."""
     operands = _with_sets(operands, static.weight_sets)
     moving = _only(leaves_by_field(operands), static.wanted)
-    results, pull_back = jax.vjp(functools.partial(_scan, static, operands), moving)
-    if cotangents.outputs is None:
-        cotangents = cotangents._replace(outputs=jax.tree.map(jnp.zeros_like, results.outputs))
+
+    def used_results(moving: Gradients) -> Results:
+        return like_given(cotangents, _scan(static, operands, moving))
+
+    pull_back = jax.vjp(used_results, moving)[1]
     return summed(static, pull_back(cotangents)[0])
+
+
+def like_given(given: Any, tree: Any) -> Any:
+    """The tree, with None wherever `given` has it."""
+    return jax.tree.map(
+        lambda a, b: None if a is None else b, given, tree, is_leaf=lambda leaf: leaf is None
+    )
 
 
 def keep_wanted(static: Static, operands: Operands, gradients: Gradients) -> Gradients:

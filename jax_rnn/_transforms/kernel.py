@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 
+from jax_rnn._transforms.flow import Flow, Leaf
 from jax_rnn._types import Implementation, PyTree
 
 
@@ -83,10 +84,22 @@ class Kernel(abc.ABC, Generic[RequestT]):
         """
         return None
 
+    def flow(self, operands: Operands) -> Flow:
+        """Which operands reach which results. By default there is one output, and all reach all."""
+        counts = {f: len(jax.tree.leaves(getattr(operands, f))) for f in Gradients._fields}
+        return Flow.dense((Leaf(f, n) for f in counts for n in range(counts[f])), outputs=1)
+
     def for_gradients(self, call: RequestT, moving: Gradients) -> Self | None:
         """The kernel whose `backward` serves these operands, or None for the scan's derivatives.
 
-        Each field of `moving` has a bool for each leaf.
+        Each field of `moving` has a bool for each leaf, true if it has a tangent at any step.
+        """
+        return self
+
+    def for_cotangents(self, used: Results) -> Self | None:
+        """The kernel whose `backward` takes cotangents of these results alone, or None as above.
+
+        It reads the residuals of this one.
         """
         return self
 
@@ -112,7 +125,7 @@ class Kernel(abc.ABC, Generic[RequestT]):
         cotangents: Results,
         wanted: Gradients,
     ) -> Gradients:
-        """Runs backward. `cotangents.outputs` is None for zeros, and may hold NaN at skipped steps.
+        """Runs backward. An unused result's cotangent is None. Skipped steps' may hold NaN.
 
         The weights' gradients have a leading axis G: one for each group. Each field of `wanted`
         has a bool for each leaf, and a field or a leaf that is not wanted may be None.

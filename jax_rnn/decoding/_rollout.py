@@ -5,10 +5,11 @@ from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_key
+from jax_rnn._engine import padding
 from jax_rnn._rows import laid_out_like, split_rows_like
 from jax_rnn._serializable import serializable
 from jax_rnn._spec import as_size
@@ -108,20 +109,28 @@ def rollout(
     if covariates is not None:
         covariates = _as_covariates(covariates, rows, max_steps)
 
+    def for_live_rows(live: Array, arguments: PyTree) -> PyTree:
+        """Discarding a row's result is not enough, as a zero cotangent times NaN is NaN."""
+        if stop_fn is None:
+            return call_step(step, *arguments)
+        first = start.state, start.x
+        return padding.call_for_rows(
+            lambda a: call_step(step, *a), live, arguments, arguments, first
+        )
+
     def advance(before: _Progress, covariate: PyTree, key: Array) -> tuple[_Progress, PyTree]:
         live = ~before.finished
         lengths = before.lengths + live.astype(jnp.int32)
-        # Discarding a row's result is not enough, as a zero cotangent times NaN is NaN. So a row
-        # that has ended repeats its last input, and its gradients are cut on the way in.
-        state, y = call_step(step, *_for_rows(live, (before.state, before.x)))
+        state, y = for_live_rows(live, (before.state, before.x))
         y = as_output(y, live)
         finished = before.finished
         if stop_fn is not None:
             finished |= _as_stops(stop_fn(y), rows)
         goes_on = ~finished & (lengths < max_steps)
         # Ones, unlike the zeros or NaN of padding, are safe to divide by.
-        covariate = select_rows(goes_on, covariate, jax.tree.map(jnp.ones_like, covariate))
-        x = _as_next_input(feed_fn(key, _for_rows(goes_on, y), covariate), before.x)
+        shown = y, jax.tree.map(jnp.ones_like, covariate)
+        x = padding.call_for_rows(lambda a: feed_fn(key, *a), goes_on, (y, covariate), shown)
+        x = _as_next_input(x, before.x)
         x, results = select_rows(goes_on, x, before.x), (y, before.x)
         if stop_fn is not None:
             state = select_rows(live, state, before.state)
@@ -133,15 +142,6 @@ def rollout(
     start, covariates = split_rows_like((start, covariates), start, covariates)
     end, (outputs, inputs) = unroll(advance, start, covariates, length=max_steps, key=key)
     return RolloutResult(outputs, inputs, end.lengths, end.finished, end.state)
-
-
-def _for_rows(rows: Array, tree: PyTree) -> PyTree:
-    """The same values, with gradients for the flagged rows only."""
-
-    def cut(leaf: Array) -> Array:
-        return lax.stop_gradient(leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
-
-    return select_rows(rows, tree, jax.tree.map(cut, tree))
 
 
 def _as_first_input(first_input: Input) -> tuple[Input, int]:

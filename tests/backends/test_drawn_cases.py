@@ -21,7 +21,6 @@ def seeded(examples):
     )
 
 
-@cases.on(*cases.EVERY)
 @seeded(10)
 @given(random=st.randoms(use_true_random=True))
 def test_drawn_calls_match_the_reference(implementation, random):

@@ -65,7 +65,7 @@ def test_checkpointing_with_nothing_to_run(implementation):
     assert outputs.shape == (2, 0, 5)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize("time_major", [False, True], ids=["batch_major", "time_major"])
 @pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
 def test_chunks_are_read_and_written_in_place(implementation, time_major, mapped):
@@ -112,7 +112,7 @@ def test_export_with_checkpoints_and_a_symbolic_batch():
     cases.assert_gradients_close(got, cases.expected(case).gradients[:2])
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize("x64", [False, True])
 def test_checkpointing_under_strict_promotion(implementation, x64):
     case = cases.draw(GRUSpec(3, 5, bidirectional=True), 3, 5, ["seq_lengths"])

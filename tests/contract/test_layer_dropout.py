@@ -49,7 +49,7 @@ def test_no_key_means_no_dropout(implementation):
     cases.assert_close(cases.infer(case, implementation), cases.expected(case).values)
 
 
-@cases.on("cpu", "cudnn")
+@cases.on("cpu", "cudnn", "hoisted")
 @pytest.mark.parametrize("options", [{}, {"checkpoint_every": 2}], ids=["whole", "checkpointed"])
 def test_one_key_gives_one_mask_in_every_implementation(implementation, options):
     spec = LSTMSpec(3, 5, 2, bidirectional=True, dropout=0.5)

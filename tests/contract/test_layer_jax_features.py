@@ -17,7 +17,7 @@ from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 CASE = cases.draw(LSTMSpec(2, 4), 3, 4)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize("switch, last", [(jax.debug_nans, 0.0), (jax.debug_infs, 1.0)])
 @pytest.mark.parametrize("jit", [False, True], ids=["eager", "jit"])
 def test_a_debugging_switch_catches_what_the_layer_makes(implementation, switch, last, jit):

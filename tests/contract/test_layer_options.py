@@ -28,7 +28,6 @@ OPTIONS = {
 }
 
 
-@cases.on(*cases.EVERY)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_option_matches_reference_or_is_refused(implementation, name):
     case = cases.draw(OPTIONS[name], steps=["seq_lengths"]).with_padding(np.nan)
@@ -56,7 +55,7 @@ def test_full_length_from_the_default_carry(implementation, kind):
 
 
 @pytest.mark.parametrize("wanted", range(3), ids=["params", "inputs", "carry"])
-@cases.on("cpu", "cudnn")
+@cases.on("cpu", "cudnn", "hoisted")
 def test_one_gradient_alone(implementation, wanted):
     """A kernel may skip the products that nobody asks for, but not a lower layer's."""
     case = cases.draw(GRUSpec(3, 5, 2), steps=["seq_lengths"])
@@ -66,7 +65,7 @@ def test_one_gradient_alone(implementation, wanted):
 
 
 @pytest.mark.parametrize("part", ["c", "h", "outputs"])
-@cases.on("cpu", "cudnn")
+@cases.on("cpu", "cudnn", "hoisted")
 def test_loss_on_one_result_alone(implementation, part):
     """The other results' cotangents reach the backward pass as symbolic zeros."""
     case = cases.draw(LSTMSpec(3, 5, 2), steps=["seq_lengths"])

@@ -34,7 +34,6 @@ def test_an_empty_row_keeps_its_carry(implementation):
     assert got["d_start"] == [4, 1]
 
 
-@cases.on(*cases.EVERY)
 def test_every_row_empty(implementation):
     got = running_sums(implementation, np.ones((2, 3)), 7, seq_lengths=[0, 0])
     assert got["forward"] == got["d_inputs"] == [[0, 0, 0], [0, 0, 0]]
@@ -80,7 +79,7 @@ def test_reverse_keeps_outputs_in_input_order(implementation):
     assert np.ravel(outputs).tolist() == [6, 5, 3]
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize(
     "mask, resets, forward, backward, finals",
     [
@@ -112,7 +111,7 @@ def test_masks_and_resets_by_hand(implementation, mask, resets, forward, backwar
     assert (got["forward"], got["backward"], got["finals"]) == ([forward], [backward], finals)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize(
     "resets",
     [np.int32([0, 0, 1, 0]), np.int32([0, 0, 256, 0]), np.float32([0, 0, 1, 0])],
@@ -127,7 +126,6 @@ def test_no_gradient_crosses_a_reset(implementation, resets):
 
 @pytest.mark.parametrize("steps", [("mask",), ("resets",), cases.STEP_ARGUMENTS], ids="+".join)
 @pytest.mark.parametrize("kind", cases.SPECS)
-@cases.on(*cases.EVERY)
 def test_masks_and_resets_match_reference_or_are_refused(implementation, kind, steps):
     spec = cases.SPECS[kind](
         3, 5, 2 if steps == cases.STEP_ARGUMENTS else 1, bidirectional=len(steps) > 1
@@ -146,7 +144,6 @@ def test_a_ragged_batch_equals_each_row_alone(implementation):
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 3e38])
 @pytest.mark.parametrize("kind", cases.SPECS)
-@cases.on(*cases.EVERY)
 def test_junk_in_the_padding_changes_no_bit(implementation, kind, junk):
     case = cases.draw(cases.SPECS[kind](3, 5), steps=["seq_lengths"])
     # A loss such as log(outputs) puts junk in the padding's cotangent too.
@@ -168,7 +165,6 @@ def test_junk_in_the_padding_changes_no_bit(implementation, kind, junk):
     ],
     ids=["lstm", "lstm-cell_clip", "gru", "elman", "elman-relu"],
 )
-@cases.on(*cases.EVERY)
 def test_nan_in_a_real_step_reaches_its_own_row_only(implementation, spec):
     case = cases.draw(spec).with_steps(seq_lengths=np.int32([5, 4, 3]))
     if not cases.serves(implementation, spec):
@@ -189,7 +185,6 @@ def test_nan_in_a_real_step_reaches_its_own_row_only(implementation, spec):
     cases.assert_gradients_close(other_rows(d_rows), other_rows(want.gradients[1:]))
 
 
-@cases.on(*cases.EVERY)
 def test_nan_in_an_empty_rows_carry_reaches_no_gradient(implementation):
     case = cases.draw(LSTMSpec(3, 5)).with_steps(seq_lengths=np.int32([5, 0, 3]))
     want = cases.expected(case)
@@ -223,7 +218,7 @@ def test_nothing_to_run_returns_the_carry(implementation, batch, time, steps):
     assert not any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(d_params))
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32"])
 def test_narrow_lengths_on_a_long_sequence(implementation, dtype):
     """Comparing or clamping in the lengths' own type would wrap at step 128 or 256."""

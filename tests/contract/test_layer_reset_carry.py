@@ -32,7 +32,7 @@ def draw(spec, batch=4, time=6):
     return cases.draw(spec, batch, time, cases.STEP_ARGUMENTS, seed=3).with_padding(np.nan)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize(
     "spec, batch_shape, options",
     [
@@ -87,7 +87,7 @@ def test_a_none_entry_keeps_a_bare_carry():
     assert_matches_numpy(case, (None, case.carry[0]), None)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 def test_it_never_sets_the_start_and_step_takes_it(implementation):
     spec, params = cases.sum_cell()
     x, options = np.float32([[1], [2]]), {"reset_carry": (100,), "implementation": implementation}

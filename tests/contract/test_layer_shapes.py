@@ -46,7 +46,7 @@ def test_any_number_of_batch_axes(implementation, batch_shape, time_major):
     cases.assert_outcome(cases.train(laid_out, implementation, time_major=time_major), want)
 
 
-@cases.on("cpu", "cudnn")
+@cases.on("cpu", "cudnn", "hoisted")
 def test_time_major_sequences_reach_a_kernel_untransposed(implementation):
     case = cases.draw(jax_rnn.GRUSpec(3, 5, 2), batch=7, time=11)
 
@@ -173,7 +173,7 @@ def test_the_carry_comes_back_in_its_own_type(implementation, dtype, given):
     assert (dtypes(final), dtypes(outputs)) == ({given or "float32"}, {dtype})
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("checkpoint_every", [None, 1])
 def test_half_types_keep_their_state_in_float32(implementation, dtype, checkpoint_every):
@@ -189,7 +189,7 @@ def test_half_types_keep_their_state_in_float32(implementation, dtype, checkpoin
     assert float(np.asarray(carry.c)[0]) == pytest.approx(10, abs=0.07)
 
 
-@cases.on("xla", "cpu")
+@cases.on("xla", "cpu", "hoisted")
 def test_an_empty_row_keeps_a_float32_carry_exactly_beside_half_weights(implementation):
     case = cases.draw(LSTMSpec(3, 5), dtype="bfloat16").with_steps(seq_lengths=[0, 0, 0])
     case = case.replace(carry=cases.draw(case.spec).carry)

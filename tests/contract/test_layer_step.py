@@ -32,7 +32,7 @@ def test_scanning_step_matches_reference(implementation, kind):
     )
 
 
-@cases.on("xla", "cpu", None)
+@cases.on("xla", "cpu", "hoisted", None)
 def test_scanning_step_with_masks_and_resets(implementation):
     case = cases.draw(LSTMSpec(3, 5, 2, peephole=True), 6, 7, ["mask", "resets"])
     # A lone step has no later step to move a skipped reset to.
@@ -43,7 +43,7 @@ def test_scanning_step_with_masks_and_resets(implementation):
     )
 
 
-@cases.on("xla", "cpu", None)
+@cases.on("xla", "cpu", "hoisted", None)
 def test_four_steps_by_hand(implementation):
     step = functools.partial(jax_rnn.step, *cases.sum_cell(), implementation=implementation)
     carry, outputs = (np.float32([10]),), []
@@ -53,7 +53,7 @@ def test_four_steps_by_hand(implementation):
     assert outputs == [11, 13, 3, 7]
 
 
-@cases.on("xla", "cpu", None)
+@cases.on("xla", "cpu", "hoisted", None)
 def test_a_skipped_step_passes_the_carry_through_even_with_a_reset(implementation):
     step = functools.partial(jax_rnn.step, *cases.sum_cell(), implementation=implementation)
     (h,), y = step((np.float32([10]),), np.float32([np.nan]), mask=False, reset=True)

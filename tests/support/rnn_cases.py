@@ -47,9 +47,6 @@ def serves(implementation, spec, steps=(), dtype="float32"):
     return narrows and not beyond_cudnn and "resets" not in steps
 
 
-EVERY = ("xla", "cpu", "cudnn", "hoisted")
-
-
 def on(*names):
     """Narrows a test's `implementation` fixture to these names; `None` is the default choice."""
     return pytest.mark.parametrize("implementation", names, indirect=True)

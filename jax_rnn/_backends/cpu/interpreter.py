@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends.cpu import costs, program, runtime
-from jax_rnn._compiler import rules
+from jax_rnn._compiler import understood
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.graph import MOST_NODES, Node
 from jax_rnn._compiler.kernel import CompiledKernel, Ran, Settings
@@ -35,7 +35,7 @@ class Interpreter(CompiledKernel):
 
     @classmethod
     def abilities(cls) -> Abilities:
-        maps = rules.ELEMENTWISE & {*runtime.operations(), *_RENAMED}
+        maps = understood.ELEMENTWISE.keys() & {*runtime.operations(), *_RENAMED}
         return Abilities(maps, lambda dtype: dtype in (np.float32, jnp.bfloat16, bool))
 
     def prepare(self, one: Pass, other: Pass | None = None) -> None:
@@ -57,7 +57,7 @@ class Interpreter(CompiledKernel):
 
     def run(self, call: Settings, one: Pass, arrays: dict[str, PyTree], mask: PyTree) -> Ran:
         count, rows, steps, _ = arrays["inputs"][0].shape
-        is_small = rows * max(node.width for node in one.carry) <= _SMALL_STEP
+        is_small = rows * max((node.width for node in one.carry), default=0) <= _SMALL_STEP
         attributes, sources, targets = program.assemble(one, is_small)
         is_backward = "d_carry" in arrays
         leading = (steps, rows) if call.time_major else (rows, steps)

@@ -61,9 +61,15 @@ def _join_sums(one: Pass) -> None:
         return ref == ref.node.whole and uses[ref.node] == 1 and ref.node not in one.loads
 
     def terms(node: Node) -> list[Ref]:
-        absorbed.add(node)
-        nested = [terms(r.node) if is_own(r) and _is_sum(r.node) else [r] for r in node.inputs]
-        return [ref for refs in nested for ref in refs]
+        found, pending = [], list(reversed(node.inputs))
+        while pending:
+            ref = pending.pop()
+            if is_own(ref) and _is_sum(ref.node):
+                absorbed.add(ref.node)
+                pending += reversed(ref.node.inputs)
+            else:
+                found.append(ref)
+        return found
 
     for root in reversed(nodes):
         if root in absorbed or root in one.loads or not _is_sum(root):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_rnn._backends.hoisted.joining import join_products
-from jax_rnn._compiler import rules
+from jax_rnn._compiler import understood
 from jax_rnn._compiler.graph import Node, Ref, ordered
 from jax_rnn._compiler.kernel import CompiledKernel, Ran, Settings
 from jax_rnn._compiler.passes import Pass
@@ -65,7 +65,7 @@ class HoistedScan(CompiledKernel):
         def accepts(dtype: np.dtype) -> bool:
             return jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_
 
-        return Abilities(rules.ELEMENTWISE, accepts)
+        return Abilities(understood.ELEMENTWISE, accepts)
 
     def prepare(self, one: Pass, other: Pass | None = None) -> None:
         for own in filter(None, (one, other)):
@@ -102,7 +102,7 @@ class HoistedScan(CompiledKernel):
 
 
 def _swap(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    return [array.swapaxes(1, 2) for array in arrays]
+    return jax.tree.map(lambda array: array.swapaxes(1, 2), list(arrays))
 
 
 def _unpacked(layout: Iterable[list[Node]], arrays: Iterable[jax.Array]) -> dict[Node, jax.Array]:
@@ -131,9 +131,11 @@ def _run(one: Pass, saved: list[list[Node]], reverse: bool, arrays: dict[str, Py
     outside = _Values(evaluate, lead, given | _unpacked(saved, residuals))
     streams = [node for node in given if node.detail.kind in _BY_STEP] + schedule.hoisted
 
+    like = arrays["carry"][0]
+
     def step(carry: list[jax.Array], xs: PyTree) -> PyTree:
         known = given | _unpacked(saved, xs[1]) | dict(zip(streams, xs[0], strict=True))
-        inside = _Values(evaluate, carry[0], known | dict(zip(one.carry, carry, strict=True)))
+        inside = _Values(evaluate, like, known | dict(zip(one.carry, carry, strict=True)))
         written = [
             jnp.concatenate([inside.full(n.whole) for n in own], -1) for own in schedule.written
         ]
