@@ -1,5 +1,6 @@
 """Fast LSTM, GRU and Elman stacks for JAX, behind one call."""
 
+from jax_rnn import cells as cells
 from jax_rnn._backends import registration as _registration
 from jax_rnn._cells.custom import CustomSpec
 from jax_rnn._cells.lru import LRUCarry, LRUParams, LRUSpec

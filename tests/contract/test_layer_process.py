@@ -82,6 +82,11 @@ print(xla_bridge.backends_are_initialized())
     assert python("-W", "error:::jax_rnn", "-c", script).split() == ["[]", "False"]
 
 
+def test_a_plain_import_gives_the_cells():
+    script = "import jax_rnn; print(jax_rnn.cells.gru_step.__name__)"
+    assert python("-c", script).split() == ["gru_step"]
+
+
 @pytest.mark.parametrize(
     "fault, reason",
     [
