@@ -1,7 +1,6 @@
 """Weights into and out of a module."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +11,7 @@ from jax.typing import DTypeLike
 from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks import as_float_dtype, is_float
 from jax_rnn._flat import as_params
-from jax_rnn._flax.calls import Layered
+from jax_rnn._flax.calls import Layered, noise_in_use
 from jax_rnn._flax.stored import Layout, Stored, Weights
 from jax_rnn._layers import ParamsLike
 from jax_rnn._spec import Spec, check_spec
@@ -65,7 +64,7 @@ def research_options(module: Layered, weights: Weights) -> dict[str, Option]:
     """The keywords of `research.rnn` that the module has in use."""
     options = {
         "layer_norm": weights.norms,
-        "zoneout": module.zoneout,
+        "zoneout": module.zoneout if "zoneout" in noise_in_use(module, 0.0) else None,
         "input_dropout": module.input_dropout,
         "recurrent_dropout": module.recurrent_dropout,
         "reset_carry": weights.start,
@@ -73,12 +72,12 @@ def research_options(module: Layered, weights: Weights) -> dict[str, Option]:
     return {name: value for name, value in options.items() if value}
 
 
-def warn_of_losses(options: Mapping[str, Option]) -> None:
-    """Warns if the module evaluates to something else than its spec and parameters do."""
+def check_nothing_is_lost(options: Mapping[str, Option]) -> None:
+    """Raises if the module evaluates to something else than its spec and parameters do."""
     names = {"layer_norm": "layer_norm", "zoneout": "zoneout", "reset_carry": "learn_initial_carry"}
     if lost := [f"`{names[name]}`" for name in names if name in options]:
-        warnings.warn(
+        raise ValueError(
             f"The module uses {' and '.join(lost)}, which `(spec, params)` cannot hold, so they "
-            "compute something else. Its `to_research` gives the rest too.",
-            stacklevel=3,
+            "would compute something else. Call its `to_research`, which gives the rest too, as "
+            "keywords for `jax_rnn.research.rnn` or `from_params`."
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jax_rnn._flat import from_flat, params_size
-from jax_rnn._flax.stored import NORMS
+from jax_rnn._flax.stored import NORMS, START
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert._arrays import Deferred, Scope, join_name
 from jax_rnn.convert._choose import Found, refused
@@ -32,6 +32,10 @@ _DIRECTIONS = Unrecorded(
 _NORMALIZED = (
     "is layer-normalized, which a spec and its parameters cannot express. The module's "
     "`to_research` gives them with the norms, for `jax_rnn.research.rnn`."
+)
+_LEARNS_START = (
+    "has a learned carry, which a spec and its parameters cannot hold. The module's "
+    "`to_research` gives them with that carry."
 )
 
 
@@ -61,6 +65,8 @@ def find(
         live = any(is_from(base, "jax_rnn") for base in type(module).__mro__)
         if any(key.startswith(join_name(name, f"{NORMS}/cell_")) for key in leaves):
             yield refused(name, _NORMALIZED)
+        elif any(key.startswith(join_name(name, f"{START}/cell_")) for key in leaves):
+            yield refused(name, _LEARNS_START)
         else:
             yield Found(name, functools.partial(_read_live, name, module) if live else read)
 

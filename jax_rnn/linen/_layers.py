@@ -239,13 +239,13 @@ class Layers(Weighted):
     def to_params(self, params: Stored) -> tuple[Spec, StackParams]:
         """Returns `(spec, params)` for `jax_rnn.rnn` and the exporters, with `params` a tree.
 
-        It warns if that leaves out norms, zoneout or a learned carry. `to_research` has those too.
+        A module with norms, zoneout or a learned carry raises, and needs `to_research`.
 
         Args:
             params: This module's part of the `params` collection, or its whole variables.
         """
         spec, tree, options = self.to_research(params)
-        exchange.warn_of_losses(options)
+        exchange.check_nothing_is_lost(options)
         return spec, tree
 
     @nn.nowrap

@@ -214,10 +214,10 @@ class Layers(Weighted):
     def to_params(self) -> tuple[Spec, StackParams]:
         """Returns `(spec, params)` for `jax_rnn.rnn` and the exporters, with `params` a tree.
 
-        It warns if that leaves out norms, zoneout or a learned carry. `to_research` has those too.
+        A module with norms, zoneout or a learned carry raises, and needs `to_research`.
         """
         spec, params, options = self.to_research()
-        exchange.warn_of_losses(options)
+        exchange.check_nothing_is_lost(options)
         return spec, params
 
     def to_research(self) -> tuple[Spec, StackParams, dict[str, Option]]:

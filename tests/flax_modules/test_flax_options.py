@@ -104,7 +104,7 @@ def test_research_options_and_their_round_trip(framework):
     noise = {"input_dropout": 0.2, "recurrent_dropout": 0.4}
     module = bound(framework, "LSTM", spec, params, **options, **noise)
     chex.assert_trees_all_equal(exported(module, "to_research")[2], options | noise)
-    with pytest.warns(UserWarning, match="`layer_norm` and `zoneout`.*to_research"):
+    with pytest.raises(ValueError, match="`layer_norm` and `zoneout`.*to_research"):
         exported(module, "to_params")
     for source in (module, stored(module) if framework == "linen" else nnx.state(module)):
         with pytest.raises(ValueError, match="layer-normalized"):
@@ -121,6 +121,28 @@ def test_research_options_and_their_round_trip(framework):
         return got, (want, research.step(spec, params, None, X[:, 0], **options)[1])
 
     assert_close(*run())
+
+
+@both
+@pytest.mark.parametrize("name, flat", [("GRU", False), ("GRU", True), ("Stack", False)])
+def test_what_a_spec_and_its_parameters_cannot_hold_is_refused(framework, name, flat):
+    spec = GRUSpec(3, 2)
+    params, start = rnn_cases.draw(spec).params, varied(jax_rnn.zero_carry(spec))
+    zoned = bound(framework, name, spec, params, flat=flat, zoneout=0.1)
+    learned = bound(framework, name, spec, params, flat=flat, reset_carry=start)
+    for module, option in ((zoned, "zoneout"), (learned, "learn_initial_carry")):
+        with pytest.raises(ValueError, match=f"`{option}`.*to_research"):
+            exported(module, "to_params")
+    for source in (zoned, learned, stored(learned), {"rnn": stored(learned)}):
+        with pytest.raises(ValueError, match="to_research"):
+            convert.from_flax(source)
+
+
+@both
+def test_options_that_change_no_evaluation_do_not_hinder_an_export(framework):
+    case = rnn_cases.draw(LSTMSpec(3, 2))
+    module = bound(framework, "LSTM", case.spec, case.params, zoneout=(0, 0), input_dropout=0.5)
+    chex.assert_trees_all_equal(exported(module, "to_params")[1], case.params)
 
 
 @both
