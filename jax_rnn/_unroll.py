@@ -19,7 +19,6 @@ from jax_rnn._engine import loop, time
 from jax_rnn._engine.devices import on_each_platform
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import Rules, Steps
-from jax_rnn._flax.watch import watching_flax_state
 from jax_rnn._pack import check_product_dtype
 from jax_rnn._packing.rounding import Narrow
 from jax_rnn._spec import as_flag, as_size
@@ -32,6 +31,7 @@ from jax_rnn._trees import (
     check_batch_axes,
 )
 from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._watch import watching_module_state
 
 State = TypeVar("State")
 Output = TypeVar("Output")
@@ -279,7 +279,7 @@ def _check(
 
     def step(state: PyTree, x: PyTree, number: jax.Array | None) -> tuple[PyTree, PyTree]:
         keys = [] if key is None else [jax.random.fold_in(key, number)]  # type: ignore[arg-type]
-        with watching_flax_state():
+        with watching_module_state():
             # The copy keeps `state` whole if the cell updates its containers in place.
             new, y = as_pair(cell(jax.tree.map(lambda a: a, state), x, *keys), function="cell")
         new, y = as_next_carry(new, state, function="cell"), as_arrays("y", y)

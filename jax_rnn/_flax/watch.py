@@ -6,7 +6,6 @@ module. This file holds every private name of Flax's that the library uses.
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TypeAlias, TypeVar
@@ -18,7 +17,10 @@ from jax_rnn._types import PyTree
 T = TypeVar("T")
 Path: TypeAlias = tuple[object, ...]
 
-_KEY_ADVICE = "For noise, pass `key=` to the loop, and give the step's key to the module"
+STEP_KEY_ADVICE = (
+    "For noise, take a key for each step, from the loop's `key=` if it has one or else from keys "
+    "that you keep in the carry"
+)
 
 
 @contextlib.contextmanager
@@ -32,7 +34,7 @@ def watching_flax_state() -> Iterator[None]:
         raise ValueError(
             "An NNX module changed its state inside the step, such as a dropout stream or batch "
             "statistics, and this loop cannot carry that. Run it with jax_rnn.nnx.RNN. "
-            f"{_KEY_ADVICE}, as in `dropout(x, rngs=nnx.Rngs(dropout=key))`."
+            f"{STEP_KEY_ADVICE}, and call `dropout(x, rngs=nnx.Rngs(dropout=key))`."
         ) from error
 
 
@@ -62,6 +64,7 @@ class _Watcher:
     def __init__(self) -> None:
         self._trace = sys.modules["flax.core.tracers"].current_trace
         self._of_step = self._trace()
+        self._inside: dict[int, PyTree] = {}  # Kept alive, so that no other takes their ids.
         self.before: dict[int, tuple[PyTree, list[jax.Array], dict[Path, int]]] = {}
 
     def __call__(
@@ -73,15 +76,17 @@ class _Watcher:
     def note(self, module: PyTree) -> None:
         if getattr(module, "scope", None) is None or id(root := module.scope.root) in self.before:
             return
-        if root.trace_level not in (self._of_step, self._trace()):
+        if id(root) in self._inside or root.trace_level in (self._of_step, self._trace()):
+            self._inside[id(root)] = root
+        else:
             self.before[id(root)] = root, _arrays(root), _draws(root.rng_counters)
 
 
 @contextlib.contextmanager
 def _watching_linen(linen: ModuleType) -> Iterator[None]:
     watcher = _Watcher()
-    for module in getattr(getattr(linen.module, "_context", None), "module_stack", ())[-1:]:
-        watcher.note(module)  # The one whose method runs the loop.
+    for module in getattr(getattr(linen.module, "_context", None), "module_stack", ()):
+        watcher.note(module)  # Those whose methods run the loop.
     with linen.intercept_methods(watcher):
         yield
     for root, arrays, draws in watcher.before.values():
@@ -93,11 +98,11 @@ def _watching_linen(linen: ModuleType) -> Iterator[None]:
                 "parameters, call it once before the loop."
             )
         if _draws(root.rng_counters) != draws:
-            warnings.warn(
-                "A Linen module drew on a random stream inside the step, so every step has the "
-                "same dropout mask. Run the cell with jax_rnn.linen.RNN and "
-                f"split_rngs={{'params': False, 'dropout': True}}. {_KEY_ADVICE}.",
-                stacklevel=2,
+            raise ValueError(
+                "A Linen module drew on a random stream inside the step, so every step would have "
+                "the same dropout mask. Run the cell with jax_rnn.linen.RNN and "
+                f"split_rngs={{'params': False, 'dropout': True}}. {STEP_KEY_ADVICE}, and call "
+                "`dropout(x, rng=key)`. `nn.jit` draws on every stream, so leave it out of a step."
             )
 
 

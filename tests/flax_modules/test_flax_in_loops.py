@@ -1,19 +1,19 @@
-"""A Flax module used directly inside `unroll` or `teacher_force` works, or is told the way."""
+"""A Flax module used directly inside one of our loops works, or is told the way."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
 from rnn_cases import assert_close
+from step_loops import KEY, LOOPS, H, X
 
 import jax_rnn
 from jax_rnn.decoding import teacher_force
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 loops = pytest.mark.parametrize("loop", [jax_rnn.unroll, teacher_force])
-KEY, X, H = jax.random.key(0), np.ones((2, 4, 3), np.float32), np.ones((2, 32), np.float32)
+every_loop = pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 
 
 class Model(nn.Module):
@@ -42,25 +42,49 @@ def test_a_linen_cell_that_has_its_parameters_works():
     assert_close(*jax.jit(Model(body).init_with_output)(KEY)[0])
 
 
-@loops
-def test_linen_dropout_that_would_repeat_gets_a_warning(loop):
+@every_loop
+def test_linen_dropout_that_would_repeat_is_refused(loop):
     dropout = nn.Dropout(0.5, deterministic=False)
-    bound = dropout.bind({}, rngs={"dropout": KEY})
-    with pytest.warns(UserWarning, match="same dropout mask"):
-        jax.eval_shape(lambda: loop(lambda h, x: (h, bound(h)), H, X))
+    with pytest.raises(ValueError, match="same dropout mask"):
+        loop(dropout.bind({}, rngs={"dropout": KEY}))
 
-    def body(model):
-        return loop(lambda h, x: (h, dropout.apply({}, h, rngs=model.make_rng("dropout"))), H, X)
+    def by_hand(model):
+        return loop(lambda h: dropout.apply({}, h, rngs=model.make_rng("dropout")))
 
-    with pytest.warns(UserWarning, match="same dropout mask"):
-        jax.eval_shape(lambda: Model(body).apply({}, rngs={"dropout": KEY}))
+    def inline(model):
+        return loop(nn.Dropout(0.5, deterministic=False))
+
+    def lifted(model):
+        return loop(nn.remat(nn.Dropout)(0.5, deterministic=False))
+
+    for body in (by_hand, inline, lifted):
+        with pytest.raises(ValueError, match="same dropout mask"):
+            Model(body).apply({}, rngs={"dropout": KEY})
 
 
-@loops
+@every_loop
 def test_nnx_dropout_that_has_no_key_is_refused(loop):
-    dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"jax_rnn\.nnx\.RNN.*key="):
-        loop(lambda h, x: (h, dropout(h)), H, X)
+        loop(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+
+@every_loop
+def test_a_linen_layer_that_only_reads_works_beside_a_stream(loop):
+    def body(_):
+        dense, dropout = nn.Dense(32), nn.Dropout(0.5, deterministic=True)
+        dense(H)
+        kernel = dense.variables["params"]["kernel"]
+        return loop(lambda h: dropout(dense(h))), loop(lambda h: h @ kernel)
+
+    assert_close(*jax.jit(Model(body).init_with_output)({"params": KEY, "dropout": KEY})[0])
+
+
+def test_a_model_that_is_applied_inside_the_step_may_draw_under_a_transformation():
+    def step(h, x, key):
+        model = Model(lambda _: jax.vmap(nn.Dropout(0.5, deterministic=False))(h))
+        return h, model.apply({}, rngs={"dropout": key})
+
+    assert len(jnp.unique(jax_rnn.unroll(step, H, X, key=KEY)[1][0], axis=0)) == 4
 
 
 def test_dropout_that_takes_the_key_of_the_step_draws_a_mask_a_step():
