@@ -12,6 +12,7 @@ from jax_rnn._backends import choice
 from jax_rnn._checks import as_features, as_flags, as_interval, as_key, as_lengths, is_float
 from jax_rnn._engine.call import Arguments, Call, Options
 from jax_rnn._flat import check_flat, is_flat
+from jax_rnn._named import named_like
 from jax_rnn._pack import check_packed, check_product_dtype, without_derivatives
 from jax_rnn._packing.layout import is_packed
 from jax_rnn._params import Carry
@@ -234,7 +235,8 @@ def check_call(
     if reset_carry is not None:
         types = state or jax.eval_shape(lambda: zero_carry(spec, batch_shape, state_dtype))
         given = tuple(check_cell_count("reset_carry", reset_carry, spec, "zero_carry"))
-        fresh = as_reset_carry(tuple(map(_like_named, given, types)), types)
+        names = (f"reset_carry[{index}]" for index in range(spec.num_cells))
+        fresh = as_reset_carry(tuple(map(named_like, names, given, types)), types)
         resets_partly = len(jax.tree.leaves(fresh)) < len(jax.tree.leaves(types))
     key = None if dropout_key is None else as_key("dropout_key", dropout_key)
     arguments = Arguments(
@@ -267,12 +269,6 @@ def check_call(
         is_packed=packed,
     )
     return call, without_derivatives(arguments) if packed else arguments
-
-
-def _like_named(given: PyTree, like: PyTree) -> PyTree:
-    """A plain pair stands for a named tuple such as `LSTMCarry`, as it does in `carry`."""
-    plain = hasattr(like, "_make") and isinstance(given, tuple | list) and len(given) == len(like)
-    return like._make(given) if plain else given
 
 
 def _promote(*trees: PyTree) -> np.dtype:

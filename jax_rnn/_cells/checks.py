@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jax_rnn._cells.gated import gated_cell
 from jax_rnn._checks import as_features, as_float_array, is_float
+from jax_rnn._named import as_named
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import GatedSpec
 from jax_rnn._types import PyTree, Shape
@@ -69,5 +70,6 @@ def check_step(
         return params, as_vectors("h", carry, spec.hidden_size, batch_shape), x
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         raise TypeError(f"`carry` must be one cell's LSTMCarry(c, h), not {type(carry).__name__}.")
+    carry = as_named("carry", carry, LSTMCarry)
     c = as_vectors("carry.c", carry[0], spec.hidden_size, batch_shape)
     return params, LSTMCarry(c, as_vectors("carry.h", carry[1], spec.carry_size, batch_shape)), x

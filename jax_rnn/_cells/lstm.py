@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_rnn._cells.gated import GatedCell, Wiring, clip
 from jax_rnn._cells.protocol import register
+from jax_rnn._named import as_named
 from jax_rnn._params import LSTMCarry
 from jax_rnn._serializable import serializable
 from jax_rnn._spec import LSTMSpec
@@ -79,4 +80,4 @@ class LSTMCell(GatedCell[LSTMSpec]):
     def check_carry(self, name: str, carry: object, batch_shape: Shape) -> PyTree:
         if not isinstance(carry, tuple | list) or len(carry) != 2:
             raise TypeError(f"`{name}` must be LSTMCarry(c, h), but got {type(carry).__name__}.")
-        return super().check_carry(name, LSTMCarry(*carry), batch_shape)
+        return super().check_carry(name, as_named(name, carry, LSTMCarry), batch_shape)

@@ -18,8 +18,10 @@ from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps
 from jax_rnn._flax.stock import Fused
 from jax_rnn._flax.stored import completed
 from jax_rnn._layers import rnn
+from jax_rnn._named import as_named, is_named, named_like
 from jax_rnn._pack import check_product_dtype
 from jax_rnn._packing.rounding import Narrow
+from jax_rnn._params import LSTMCarry
 from jax_rnn._spec import as_flag
 from jax_rnn._trees import as_arrays, as_next_carry, as_pair, as_reset_carry
 from jax_rnn._types import Implementation, PyTree, Shape, StepFn
@@ -59,6 +61,7 @@ class Run:
     keep_order: bool
     carry: PyTree = None
     reset_carry: PyTree = None
+    named_pair: type | None = None  # The named tuple that an LSTM's `(c, h)` was given as.
 
     @classmethod
     def of(cls, layer: Layer, inputs: object, marks: Marks, **flags: bool | None) -> Self:
@@ -97,18 +100,23 @@ class Run:
         return jax.ShapeDtypeStruct(shape, self.inputs.dtype)
 
     def starting_from(
-        self, carry: PyTree, reset_carry: PyTree, draw: Callable[[], PyTree] | None
+        self, carry: PyTree, reset_carry: PyTree, draw: Callable[[], PyTree] | None, is_lstm: bool
     ) -> Self:
         """Adds the carries. `draw` gives what a reset restores by default, unless that is zeros."""
         carry = as_arrays("initial_carry", carry)
+        named_pair = type(carry) if is_lstm and is_named(carry) else None
+        if is_lstm:
+            carry = _plain_pair("initial_carry", carry)
+            reset_carry = _plain_pair("reset_carry", reset_carry)
         structure = jax.tree.structure(carry)
         if reset_carry is None and self.marks.resets is not None and draw is not None:
-            drawn = as_arrays("initialize_carry(...)", draw())
+            name = "initialize_carry(...)"
+            drawn = named_like(name, as_arrays(name, draw()), carry)
             reset_carry = time.without_keys(jax.tree.unflatten(structure, jax.tree.leaves(drawn)))
-        elif isinstance(reset_carry, tuple) and hasattr(carry, "_make"):
-            reset_carry = carry._make(reset_carry)
+        else:
+            reset_carry = named_like("reset_carry", reset_carry, carry)
         fresh = None if reset_carry is None else as_reset_carry(reset_carry, carry)
-        return dataclasses.replace(self, carry=carry, reset_carry=fresh)
+        return dataclasses.replace(self, carry=carry, reset_carry=fresh, named_pair=named_pair)
 
     def has_rows(self, tree: PyTree) -> bool:
         """Whether every leaf starts with the batch axes. Flax lets a cell have others too."""
@@ -120,14 +128,14 @@ class Run:
         params, x = cell.params, self.inputs
         if cell.dtype is not None:
             params, x = cast_floats(params, cell.dtype), x.astype(cell.dtype)
-        (final,), outputs = rnn(
+        finals, outputs = rnn(
             dataclasses.replace(cell.spec, reverse=self.reverse), params, x, (self.carry,),
             **self.marks._asdict(), time_major=self.time_major,
             reset_carry=None if self.reset_carry is None else (self.reset_carry,),
             checkpoint_every=self.checkpoint_every, product_dtype=self.product_dtype,
             implementation=self.implementation,
         )  # fmt: skip
-        final, outputs = as_flax_returns(final, outputs, self.carry)
+        (final,), outputs = as_flax_returns(finals, outputs, (self.carry,))
         return self._result(final, outputs, flip=self.reverse and not self.keep_order)
 
     def unrolled(self, cell: StepFn) -> RNNResult:
@@ -201,4 +209,10 @@ class Run:
 
     def _result(self, final: PyTree, outputs: PyTree, *, flip: bool) -> RNNResult:
         outputs = self._flipped(outputs) if flip else outputs
+        if self.named_pair is not None:
+            final = as_named("carry", LSTMCarry(*final), self.named_pair)
         return (final, outputs) if self.return_carry else outputs
+
+
+def _plain_pair(name: str, carry: PyTree) -> PyTree:
+    return tuple(as_named(name, carry, LSTMCarry)) if is_named(carry) else carry

@@ -13,6 +13,7 @@ from jax_rnn._checks import as_features, as_float_dtype, as_rate
 from jax_rnn._engine.time import without_keys
 from jax_rnn._flax.stored import Weights, start_for
 from jax_rnn._layers import CarryLike, Features
+from jax_rnn._named import named_like
 from jax_rnn._params import Carry
 from jax_rnn._spec import Spec, as_flag
 from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
@@ -162,11 +163,14 @@ def batch_shape(shape: Shape, time_major: bool) -> Shape:
     return shape[1:-1] if time_major else shape[:-2]
 
 
-def as_flax_returns(final: PyTree, outputs: jax.Array, given: PyTree) -> tuple[PyTree, jax.Array]:
-    """Promotes the outputs with the carry, and keeps a plain `(c, h)` plain, as a scan needs."""
-    leaves = jax.tree.leaves(final)
+def as_flax_returns(
+    final: Carry, outputs: jax.Array, given: CarryLike | None
+) -> tuple[Carry, jax.Array]:
+    """Promotes the outputs with the carry, which keeps the form it was given in, as a scan needs."""
     if given is not None:
-        final = jax.tree.unflatten(jax.tree.structure(given), leaves)
+        final = tuple(named_like("carry", *pair) for pair in zip(final, given, strict=True))
+        final = jax.tree.unflatten(jax.tree.structure(given), jax.tree.leaves(final))
+    leaves = jax.tree.leaves(final)
     floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     return final, outputs.astype(jnp.result_type(outputs, *floats))
 

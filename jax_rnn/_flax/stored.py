@@ -1,5 +1,6 @@
 """The trees that the modules store: nested dictionaries of arrays, with strings for keys."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.layer_norm import LayerNormParams, check_layer_norm, init_layer_norm
 from jax_rnn._flat import to_flat
+from jax_rnn._named import named_like
 from jax_rnn._params import Carry, CellParams, StackParams
 from jax_rnn._spec import Spec
 from jax_rnn._state import check_cell_count, param_types, zero_carry
@@ -68,7 +70,8 @@ class Layout(NamedTuple):
             first = zero_carry(spec, (), dtype)
             if start is not None:
                 given = tuple(check_cell_count("reset_carry", start, spec, "zero_carry"))
-                first = as_reset_carry(given, first)
+                named = map(functools.partial(named_like, "reset_carry"), given, first)
+                first = as_reset_carry(tuple(named), first)
             stored[START] = nest(_learnable(first))
         return stored
 

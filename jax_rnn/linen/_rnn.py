@@ -31,6 +31,7 @@ _STOCK: dict[type, tuple[type[LSTMSpec | GRUSpec], str]] = {
     nn.GRUCell: (GRUSpec, "rzn"),
 }
 _OURS = (LSTMCell, GRUCell, ElmanCell)
+_LSTMS = (nn.LSTMCell, nn.OptimizedLSTMCell, LSTMCell)
 
 
 class RNN(nn.RNN):
@@ -108,7 +109,8 @@ class RNN(nn.RNN):
 
         carry = draw(init_key) if initial_carry is None else initial_carry
         fresh = draw if initial_carry is not None else lambda: carry
-        run = run.starting_from(carry, reset_carry, None if _starts_at_zero(self.cell) else fresh)
+        default = None if _starts_at_zero(self.cell) else fresh
+        run = run.starting_from(carry, reset_carry, default, type(self.cell) in _LSTMS)
 
         reason = self._scanned_variables()
         # A stock cell writes nothing once it has its parameters.

@@ -25,6 +25,7 @@ _STOCK: dict[type, tuple[type[LSTMSpec | GRUSpec], list[str], list[str]]] = {
     nnx.GRUCell: (GRUSpec, ["dense_i"], ["dense_h"]),
 }
 _OURS = (LSTMCell, GRUCell, ElmanCell)
+_LSTMS = (nnx.LSTMCell, nnx.OptimizedLSTMCell, LSTMCell)
 _transforms = getattr(nnx, "compat", nnx)  # Where newer versions keep those that take `StateAxes`.
 
 
@@ -113,7 +114,8 @@ class RNN(nnx.RNN):
                 return carry
             return nnx.clone(cell).initialize_carry(shape, nnx.RngStream(0, tag="carry"))
 
-        run = run.starting_from(carry, reset_carry, None if _starts_at_zero(cell) else fresh)
+        default = None if _starts_at_zero(cell) else fresh
+        run = run.starting_from(carry, reset_carry, default, type(cell) in _LSTMS)
         if self.broadcast_rngs is not None or any(
             axis not in (None, nnx.Carry) for axis in self.state_axes.values()
         ):
