@@ -135,7 +135,7 @@ class Run:
             checkpoint_every=self.checkpoint_every, product_dtype=self.product_dtype,
             implementation=self.implementation,
         )  # fmt: skip
-        (final,), outputs = as_flax_returns(finals, outputs, (self.carry,))
+        (final,), outputs = as_flax_returns(finals, outputs, (self.carry,), cell.counts_float32_as)
         return self._result(final, outputs, flip=self.reverse and not self.keep_order)
 
     def unrolled(self, cell: StepFn) -> RNNResult:

@@ -9,12 +9,13 @@ from jax.typing import DTypeLike
 
 from jax_rnn import research
 from jax_rnn._cells.protocol import cast_floats
-from jax_rnn._checks import as_features, as_float_dtype, as_rate
+from jax_rnn._checks import as_features, as_float_dtype, as_rate, is_float
 from jax_rnn._engine.time import without_keys
 from jax_rnn._flax.stored import Weights, start_for
 from jax_rnn._layers import CarryLike, Features
 from jax_rnn._named import named_like
 from jax_rnn._params import Carry
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec, as_flag
 from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
 
@@ -89,11 +90,11 @@ def run_sequence(
         product_dtype=module.product_dtype, implementation=module.implementation,
     )  # fmt: skip
     if carry is None:
-        final = cast_floats(final, jnp.dtype(module.param_dtype))
+        final = cast_floats(final, at_least_float32(jnp.dtype(module.param_dtype)))
     if spec.reverse and not keep_order:
         axis = 0 if time_major else x.ndim - 2
         outputs = flip_real_steps(outputs, marks, axis, x.ndim - 1)
-    final, outputs = as_flax_returns(final, outputs, carry)
+    final, outputs = as_flax_returns(final, outputs, carry, module.param_dtype)
     return (final, outputs) if return_carry else outputs
 
 
@@ -119,7 +120,7 @@ def run_step(
         reset_carry=override(reset_carry, without_keys(weights.start)), dropout_key=dropout_key,
         product_dtype=module.product_dtype, implementation=module.implementation,
     )  # fmt: skip
-    return as_flax_returns(final, y, carry)
+    return as_flax_returns(final, y, carry, module.param_dtype)
 
 
 def noise_in_use(module: Layered, dropout: float) -> list[str]:
@@ -164,15 +165,19 @@ def batch_shape(shape: Shape, time_major: bool) -> Shape:
 
 
 def as_flax_returns(
-    final: Carry, outputs: jax.Array, given: CarryLike | None
+    final: Carry, outputs: jax.Array, given: CarryLike | None, param_dtype: DTypeLike
 ) -> tuple[Carry, jax.Array]:
-    """Promotes the outputs with the carry, which keeps the form it was given in, as a scan needs."""
+    """Promotes the outputs with the carry, which keeps the form it was given in, as a scan needs.
+
+    A module's own carry counts as `param_dtype`, as Flax's does, although it may be wider.
+    """
     if given is not None:
         final = tuple(named_like("carry", *pair) for pair in zip(final, given, strict=True))
         final = jax.tree.unflatten(jax.tree.structure(given), jax.tree.leaves(final))
-    leaves = jax.tree.leaves(final)
-    floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return final, outputs.astype(jnp.result_type(outputs, *floats))
+    own = at_least_float32(jnp.dtype(param_dtype))
+    floats = filter(is_float, jax.tree.leaves(final))
+    dtypes = [param_dtype if leaf.dtype == own else leaf.dtype for leaf in floats]
+    return final, outputs.astype(jnp.result_type(outputs, *dtypes))
 
 
 def flip_real_steps(array: jax.Array, marks: Marks, axis: int, leading: int) -> jax.Array:

@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 from jax_rnn._cells.gated import DEFAULT_INITIALIZERS
 from jax_rnn._checks import as_float_dtype, as_key, check_initializer, is_float
 from jax_rnn._flax.boxes import AxisNames, Box, Boxing, transposed
-from jax_rnn._flax.stored import Layout, Stored, paths_of
+from jax_rnn._flax.stored import Layout, Stored, paths_of, widened
 from jax_rnn._params import Carry, Initializer
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec
 from jax_rnn._state import init, param_types, zero_carry
 from jax_rnn._types import PyTree, Shape
@@ -90,18 +91,18 @@ def new_carry(
     carry_init: Initializer | None,
     key: jax.Array | None,
 ) -> Carry:
-    """The spec's first carry, or one whose floats are drawn by `carry_init`."""
-    carry = zero_carry(spec, batch_shape, as_float_dtype("param_dtype", dtype))
+    """The spec's first carry, or one whose floats are drawn by `carry_init`. At least float32."""
+    dtype = as_float_dtype("param_dtype", dtype)
     if carry_init is None:
-        return carry
+        return zero_carry(spec, batch_shape, at_least_float32(dtype))
     check_initializer("carry_init", carry_init)
-    leaves, structure = jax.tree.flatten(carry)
+    leaves, structure = jax.tree.flatten(zero_carry(spec, batch_shape, dtype))
     keys = jax.random.split(jax.random.key(0) if key is None else as_key("rng", key), len(leaves))
     drawn = [
         carry_init(key, leaf.shape, leaf.dtype) if is_float(leaf) else leaf
         for key, leaf in zip(keys, leaves, strict=True)
     ]
-    return jax.tree.unflatten(structure, drawn)
+    return widened(jax.tree.unflatten(structure, drawn))
 
 
 def batch_shape_of(input_shape: object) -> Shape:

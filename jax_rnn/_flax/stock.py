@@ -27,6 +27,7 @@ class Fused(NamedTuple):
     spec: Spec
     params: StackParams | jax.Array
     dtype: np.dtype | None  # What inputs and parameters are cast to.
+    counts_float32_as: DTypeLike = jnp.float32  # When the outputs are promoted with the carry.
 
 
 def has_usual_functions(gate_fn: Activation, activation_fn: Activation) -> bool:

@@ -10,9 +10,11 @@ import numpy as np
 
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.layer_norm import LayerNormParams, check_layer_norm, init_layer_norm
+from jax_rnn._checks import is_float
 from jax_rnn._flat import to_flat
 from jax_rnn._named import named_like
 from jax_rnn._params import Carry, CellParams, StackParams
+from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec
 from jax_rnn._state import check_cell_count, param_types, zero_carry
 from jax_rnn._trees import as_reset_carry
@@ -114,7 +116,13 @@ def read_start(spec: Spec, stored: Stored) -> Carry:
 
 def start_for(start: Carry, batch_shape: Shape) -> Carry:
     """The learned carry, once for each row."""
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*batch_shape, *leaf.shape)), start)
+    rows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*batch_shape, *leaf.shape)), start)
+    return widened(rows)
+
+
+def widened(carry: Carry) -> Carry:
+    """The carry in at least float32. A half type would round away a slow cell's every step."""
+    return jax.tree.map(lambda a: a.astype(at_least_float32(a.dtype)) if is_float(a) else a, carry)
 
 
 def paths_of(cells: Sequence[PyTree]) -> list[Path]:

@@ -213,7 +213,7 @@ class Layers(Weighted):
 
     @nn.nowrap
     def initialize_carry(self, rng: jax.Array | None, input_shape: tuple[int, ...]) -> Carry:
-        """Returns a carry in `param_dtype`, with one entry for each layer and direction.
+        """Returns a carry in at least float32, with one entry for each layer and direction.
 
         With `learn_initial_carry` it is the learned one, so the module must be bound.
 

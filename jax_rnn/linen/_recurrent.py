@@ -161,7 +161,7 @@ class LSTM(_LSTMOptions, _Stack):
         bias_init: Draws the input biases.
         carry_init: Draws the default carry. `None` gives zeros.
         dtype: The type to compute in. `None` promotes the inputs with the parameters.
-        param_dtype: The type of the parameters and of the default carry.
+        param_dtype: The type of the parameters. The default carry has it too, or float32 if wider.
         layer_norm: Whether the cells are layer-normalized, as in `research.rnn`.
         zoneout: As in `research.rnn`.
         input_dropout: As in `research.rnn`.

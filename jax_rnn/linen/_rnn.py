@@ -180,7 +180,7 @@ def _fused(cell: PyTree, inputs: jax.Array) -> stock.Fused | None:
     if type(cell) in _OURS and cell.implementation is None and cell.product_dtype is None:
         spec, weights = cell._spec_and_weights("inputs", inputs)
         dtype = None if cell.dtype is None else as_float_dtype("dtype", cell.dtype)
-        return stock.Fused(spec, weights.params, dtype)
+        return stock.Fused(spec, weights.params, dtype, cell.param_dtype)
     if type(cell) not in _STOCK or not stock.has_usual_functions(cell.gate_fn, cell.activation_fn):
         return None
     (spec_type, gates), params = _STOCK[type(cell)], nn.unbox(cell.variables.get("params", {}))

@@ -202,7 +202,7 @@ class Layers(Weighted):
         rngs: Keys | None = None,
         carry_init: Initializer | None = None,
     ) -> Carry:
-        """Returns a carry in `param_dtype`, with one entry for each layer and direction.
+        """Returns a carry in at least float32, with one entry for each layer and direction.
 
         Args:
             input_shape: Shape of one step's input, `(*batch, features)`.

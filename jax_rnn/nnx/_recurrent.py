@@ -139,7 +139,7 @@ class LSTM(_Stack):
         recurrent_kernel_metadata: The same for the recurrent matrices.
         bias_metadata: The same for the biases.
         dtype: The type to compute in. `None` promotes the inputs with the parameters.
-        param_dtype: The type of the parameters and of the default carry.
+        param_dtype: The type of the parameters. The default carry has it too, or float32 if wider.
         product_dtype: As in `jax_rnn.rnn`.
         implementation: As in `jax_rnn.rnn`.
         rngs: Gives a `params` key, and the dropout stream if any rate is positive.

@@ -178,7 +178,7 @@ def _fused(cell: PyTree, inputs: jax.Array) -> stock.Fused | None:
     """The cell as a stack, if it is certain to compute what the stack does."""
     if type(cell) in _OURS and cell.implementation is None and cell.product_dtype is None:
         dtype = None if cell.dtype is None else as_float_dtype("dtype", cell.dtype)
-        return stock.Fused(cell.spec, cell._weights().params, dtype)
+        return stock.Fused(cell.spec, cell._weights().params, dtype, cell.param_dtype)
     if type(cell) not in _STOCK or not stock.has_usual_functions(cell.gate_fn, cell.activation_fn):
         return None
     spec_type, *names = _STOCK[type(cell)]

@@ -66,3 +66,58 @@ def test_rnn_reads_and_returns_a_named_state_by_name(layer):
         return final, [outputs, *(call(X, **options, reset_carry=r)[1] for r in (state, (C, H)))]
 
     assert_same_by_name(run)
+
+
+def stepped(step, carry, x):
+    return jax.lax.scan(step, carry, x.swapaxes(0, 1))[1][-1]
+
+
+@both
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_half_stack_streams_what_one_call_gives(framework, dtype, learned):
+    spec = jax_rnn.LRUSpec(4, 16, r_min=0.999, r_max=0.9999, max_phase=0.001)
+    x = jnp.ones((2, 1500, 4), dtype)
+
+    @jax.jit
+    def run():
+        params = jax_rnn.init(KEY, spec, dtype=dtype)
+        stack = bound(framework, spec, params, learn_initial_carry=learned)
+        first = stack.initialize_carry(*[None] * (framework == "linen"), (2, 4))
+        starts = stack(x[:, :1], return_carry=True)[0], stack.step(None, x[:, 0])[0]
+
+        def chunk(carry, inputs):
+            carry, outputs = stack(inputs, initial_carry=carry, return_carry=True)
+            return carry, outputs[:, -1]
+
+        streams = [stepped(stack.step, carry, x[:, 1:]) for carry in starts]
+        return stack(x)[:, -1], [*streams, stepped(chunk, first, x.reshape(2, -1, 2, 4))]
+
+    whole, streams = run()
+    for y in streams:
+        assert y.dtype == whole.dtype == dtype
+        np.testing.assert_allclose(np.float32(y), np.float32(whole), rtol=jnp.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("rnn", [nnx.RNN, jax_rnn.nnx.RNN])
+def test_a_half_cell_of_ours_keeps_a_float32_carry_in_either_rnn(rnn):
+    cell = jax_rnn.nnx.LSTMCell(3, 3, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    carry, outputs = rnn(cell, return_carry=True)(X.astype(jnp.bfloat16))
+    assert (carry.c.dtype, carry.h.dtype, outputs.dtype) == ("float32", "float32", "bfloat16")
+
+
+def test_a_half_carry_that_is_drawn_has_the_numbers_of_that_type():
+    module = jax_rnn.linen.GRU(3, carry_init=NORMAL, param_dtype=jnp.bfloat16)
+    (h,) = module.initialize_carry(KEY, (2, 3))
+    assert h.dtype == jnp.float32
+    np.testing.assert_array_equal(h, NORMAL(jax.random.split(KEY, 1)[0], (2, 3), jnp.bfloat16))
+
+
+@pytest.mark.parametrize("carry", [None, H])
+def test_a_half_cell_of_flaxs_keeps_the_types_that_flax_gives(carry):
+    def types(rnn):
+        cell = nn.GRUCell(3, param_dtype=jnp.bfloat16, recurrent_kernel_init=NORMAL)
+        layer, x = rnn(cell, return_carry=True), X.astype(jnp.bfloat16)
+        return jax.eval_shape(lambda: layer.apply(layer.init(KEY, x), x, initial_carry=carry))
+
+    assert types(jax_rnn.linen.RNN) == types(nn.RNN)

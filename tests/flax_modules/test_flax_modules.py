@@ -123,7 +123,9 @@ def test_reverse_with_holes_and_an_empty_row(framework):
         (None, "float16", "float16"),
     ],
 )
-def test_types_are_those_of_flax(framework, dtype, param_dtype, input_dtype):
+def test_types_are_those_of_flax_but_for_a_float32_carry(
+    framework, dtype, param_dtype, input_dtype
+):
     types = {"dtype": dtype, "param_dtype": param_dtype}
 
     def run(inputs):
@@ -137,7 +139,7 @@ def test_types_are_those_of_flax(framework, dtype, param_dtype, input_dtype):
         return ours, theirs.init_with_output(key, inputs)[0]
 
     (result, params), want = jax.eval_shape(run, jax.ShapeDtypeStruct((2, 4, 3), input_dtype))
-    assert jax.tree.leaves(result) == jax.tree.leaves(want)
+    assert result == ((jax.ShapeDtypeStruct(want[0].shape, "float32"),), want[1])
     assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {param_dtype}
 
 
