@@ -14,9 +14,9 @@ from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks import as_flags, as_interval, as_lengths
 from jax_rnn._engine import time
 from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._flax.batch_axes import BatchAxes
 from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps, override
 from jax_rnn._flax.stock import Fused
-from jax_rnn._flax.stored import completed
 from jax_rnn._layers import rnn
 from jax_rnn._named import as_named, is_named, named_like
 from jax_rnn._pack import check_product_dtype
@@ -55,6 +55,8 @@ class Run:
     product_dtype: Narrow | None
     implementation: Implementation
     checkpoint_every: int | None
+    carry_axes: BatchAxes
+    output_axes: BatchAxes
     return_carry: bool
     time_major: bool
     reverse: bool
@@ -91,7 +93,8 @@ class Run:
         )
         narrow = check_product_dtype(layer.product_dtype)
         every = as_interval(layer.checkpoint_every)
-        return cls(x, marks, batch_shape, axis, narrow, layer.implementation, every, **chosen)
+        axes, way = BatchAxes(batch_shape), layer.implementation
+        return cls(x, marks, batch_shape, axis, narrow, way, every, axes, axes, **chosen)
 
     @property
     def one_step(self) -> jax.ShapeDtypeStruct:
@@ -118,10 +121,24 @@ class Run:
         fresh = None if reset_carry is None else as_reset_carry(reset_carry, carry)
         return dataclasses.replace(self, carry=carry, reset_carry=fresh, named_pair=named_pair)
 
-    def has_rows(self, tree: PyTree) -> bool:
-        """Whether every leaf starts with the batch axes. Flax lets a cell have others too."""
-        ndim = len(self.batch_shape)
-        return all(jnp.shape(leaf)[:ndim] == self.batch_shape for leaf in jax.tree.leaves(tree))
+    def with_batch_axes(self, initialize: Callable[[Shape], PyTree], step: StepFn) -> Self:
+        """Finds the cell's batch axes, if the call treats its rows differently."""
+        lengths, mask, resets = self.marks
+        if lengths is None and mask is None and resets is None:
+            return self
+        axes = BatchAxes.traced(self.batch_shape, self.carry, self.one_step, initialize, step)
+        needs_rows = self.return_carry or mask is not None or resets is not None
+        if needs_rows and (shapes := axes[0].merged(self.carry)):
+            raise ValueError(
+                f"The cell's carry has an array of shape {shapes[0]} that merges the batch, "
+                f"{self.batch_shape}, with other axes, so padding and resets cannot find its rows. "
+                "Give the batch axes of its own, and reshape inside the cell."
+            )
+        return dataclasses.replace(self, carry_axes=axes[0], output_axes=axes[1])
+
+    def has_rows(self, y: PyTree) -> bool:
+        """Whether the carry and a step's output have the batch axes first in every leaf."""
+        return self.carry_axes.come_first(self.carry) and self.output_axes.come_first(y)
 
     def fused(self, cell: Fused) -> RNNResult:
         """Runs an LSTM or GRU as a stack of one layer."""
@@ -173,39 +190,44 @@ class Run:
         if self.reverse:
             steps = self._flipped(steps)
         final, outputs = scan(self._guarded, self.carry, time.move_axis(steps, self.time_axis, 0))
+        if self.reverse and self.keep_order:
+            outputs = self._in_input_order(outputs)
         outputs = jax.tree.map(
             lambda y: jnp.moveaxis(y, 0, min(self.time_axis, y.ndim - 1)), outputs
         )
-        return self._result(final, outputs, flip=self.reverse and self.keep_order)
+        return self._result(final, outputs, flip=False)
 
     def _guarded(self, cell: StepFn, carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
         """One step under the rules for padding, which leave arrays without batch axes alone."""
-        given = []
-
-        def rows_of(tree: PyTree, like: PyTree = None) -> PyTree:
-            def keep(leaf: PyTree, model: PyTree) -> PyTree:
-                return leaf if self.has_rows(model) else None
-
-            like = tree if like is None else like
-            return jax.tree.map(keep, tree, like, is_leaf=lambda leaf: leaf is None)
+        given, axes = [], self.carry_axes
 
         def on_rows(rows: PyTree, x: jax.Array, _: object) -> tuple[PyTree, PyTree]:
-            new, y = as_pair(cell(completed(rows, carry), x), function="cell")
-            given.append((as_next_carry(new, carry, function="cell"), as_arrays("y", y)))
-            return rows_of(given[0])
+            new, y = as_pair(cell(axes.with_rows(rows, carry), x), function="cell")
+            new, y = as_next_carry(new, carry, function="cell"), as_arrays("y", y)
+            given.extend((new, y))
+            return axes.rows_of(new, new), self.output_axes.rows_of(y, y)
 
-        fresh = None if self.reset_carry is None else rows_of(self.reset_carry, carry)
-        return completed(time.guarded_step(on_rows, rows_of(carry), step, Rules(fresh)), given[0])
+        fresh = None if self.reset_carry is None else axes.rows_of(self.reset_carry, carry)
+        new, y = time.guarded_step(on_rows, axes.rows_of(carry, carry), step, Rules(fresh))
+        return axes.with_rows(new, given[0]), self.output_axes.with_rows(y, given[1])
+
+    def _in_input_order(self, outputs: PyTree) -> PyTree:
+        """Flips time-major outputs, wherever they have the batch axes."""
+        axes, (leaves, structure) = self.output_axes, jax.tree.flatten(outputs)
+        places = axes.places([jax.ShapeDtypeStruct(y.shape[1:], y.dtype) for y in leaves])
+
+        def flip(y: jax.Array, place: int | None) -> jax.Array:
+            if place is None:
+                return jnp.flip(y, 0)
+            like_inputs = jnp.moveaxis(axes.moved(y, 1 + place, 1), 0, self.time_axis)
+            flipped = jnp.moveaxis(self._flipped(like_inputs), self.time_axis, 0)
+            return axes.moved(flipped, 1, 1 + place)
+
+        return structure.unflatten(map(flip, leaves, places))
 
     def _flipped(self, tree: PyTree) -> PyTree:
-        leading = self.inputs.shape[: len(self.batch_shape) + 1]
-
-        def flip(leaf: jax.Array) -> jax.Array:
-            if leaf.shape[: len(leading)] != leading:
-                return jnp.flip(leaf, min(self.time_axis, leaf.ndim - 1))
-            return flip_real_steps(leaf, self.marks, self.time_axis, len(leading))
-
-        return jax.tree.map(flip, tree)
+        leading = len(self.batch_shape) + 1
+        return jax.tree.map(lambda a: flip_real_steps(a, self.marks, self.time_axis, leading), tree)
 
     def _result(self, final: PyTree, outputs: PyTree, *, flip: bool) -> RNNResult:
         outputs = self._flipped(outputs) if flip else outputs

@@ -20,7 +20,8 @@ from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
 from jax_rnn._flax.calls import Marks
 from jax_rnn._flax.watch import has_interceptors, undoing_draws
 from jax_rnn._spec import GRUSpec, LSTMSpec
-from jax_rnn._types import ArrayOrList, Implementation, PyTree
+from jax_rnn._trees import as_pair
+from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape, StepFn
 from jax_rnn.linen._recurrent import ElmanCell, GRUCell, LSTMCell
 
 T = TypeVar("T")
@@ -117,6 +118,7 @@ class RNN(nn.RNN):
         is_settled = not (self.variable_axes or self.is_initializing()) and self.cell.variables
         if (reason is None or is_settled) and (fused := _fused(self.cell, run.inputs)):
             return run.fused(fused)
+        run = run.with_batch_axes(*_without_state(self.cell))
         reason = reason or self._obstacle_in_a_step(run)
         if reason is None:
             return self._confined(lambda cell: run.unrolled(cell))
@@ -140,12 +142,13 @@ class RNN(nn.RNN):
         """Traces a step, and says what `unroll` could not carry, if anything."""
 
         def has_rows(cell: nn.Module) -> bool:
-            return run.has_rows(jax.eval_shape(lambda h, x: cell(h, x), run.carry, run.one_step))
+            types = jax.eval_shape(lambda h, x: cell(h, x), run.carry, run.one_step)
+            return run.has_rows(as_pair(types, function="cell")[1])
 
         fits, has_drawn = undoing_draws(self.cell, lambda: self._confined(has_rows))
         if has_drawn:
             return "the cell draws on a random stream"
-        return None if fits else "the cell has a carry or an output without the batch axes"
+        return None if fits else "the cell has a carry or an output without the batch axes first"
 
     @nn.nowrap
     def _confined(self, function: Callable[[nn.Module], T]) -> T:
@@ -167,6 +170,19 @@ class RNN(nn.RNN):
             unroll=self.unroll,
         )
         return scan(self.cell, carry, steps)
+
+
+def _without_state(cell: nn.Module) -> tuple[Callable[[Shape], PyTree], StepFn]:
+    """The cell's `initialize_carry` and step on variables of their own, to trace their shapes."""
+
+    def call(method: str, *arguments: PyTree) -> PyTree:
+        copy = cell.copy(parent=None)
+        return copy.init_with_output(jax.random.key(0), *arguments, method=method)[0]
+
+    return (
+        lambda input_shape: call("initialize_carry", jax.random.key(0), input_shape),
+        lambda carry, x: call("__call__", carry, x),
+    )
 
 
 def _starts_at_zero(cell: PyTree) -> bool:

@@ -16,7 +16,8 @@ from jax_rnn._flax import stock
 from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
 from jax_rnn._flax.calls import Marks
 from jax_rnn._spec import GRUSpec, LSTMSpec
-from jax_rnn._types import ArrayOrList, Implementation, PyTree
+from jax_rnn._trees import as_pair
+from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
 from jax_rnn.nnx._recurrent import ElmanCell, GRUCell, LSTMCell
 
 _STOCK: dict[type, tuple[type[LSTMSpec | GRUSpec], list[str], list[str]]] = {
@@ -109,23 +110,28 @@ class RNN(nnx.RNN):
         shape, cell = run.one_step.shape, self.cell
         carry = cell.initialize_carry(shape, stream) if initial_carry is None else initial_carry
 
+        def initialize(input_shape: Shape) -> PyTree:
+            return nnx.clone(cell).initialize_carry(input_shape, nnx.RngStream(0, tag="carry"))
+
+        def step(carry: PyTree, x: jax.Array) -> tuple[PyTree, PyTree]:
+            return nnx.clone(cell)(carry, x)
+
         def fresh() -> PyTree:
-            if initial_carry is None:
-                return carry
-            return nnx.clone(cell).initialize_carry(shape, nnx.RngStream(0, tag="carry"))
+            return carry if initial_carry is None else initialize(shape)
 
         default = None if _starts_at_zero(cell) else fresh
         run = run.starting_from(carry, reset_carry, default, type(cell) in _LSTMS)
+        reason = None
         if self.broadcast_rngs is not None or any(
             axis not in (None, nnx.Carry) for axis in self.state_axes.values()
         ):
-            reason: str | None = "it has `state_axes` or `broadcast_rngs`"
+            reason = "it has `state_axes` or `broadcast_rngs`"
         elif fused := _fused(cell, run.inputs):
             return run.fused(fused)
-        else:
-            reason = _needs_flax_scan(cell, run)
+        run = run.with_batch_axes(initialize, step)
+        reason = reason or _needs_flax_scan(cell, run)
         if reason is None:
-            return run.unrolled(lambda carry, x: nnx.clone(cell)(carry, x))
+            return run.unrolled(step)
         run.check_scan_serves(reason)
         return run.scanned(self._scan)
 
@@ -151,11 +157,13 @@ def _needs_flax_scan(cell: nnx.RNNCellBase, run: Run) -> str | None:
         changed.append(len(before) != len(after) or any(map(operator.is_not, before, after)))
         return result
 
-    types = jax.eval_shape(step, run.carry, run.one_step)
+    _, y = as_pair(jax.eval_shape(step, run.carry, run.one_step), function="cell")
     if changed[0]:
         return "the cell changes its state or draws on a stream"
     return (
-        None if run.has_rows(types) else "the cell has a carry or an output without the batch axes"
+        None
+        if run.has_rows(y)
+        else "the cell has a carry or an output without the batch axes first"
     )
 
 
