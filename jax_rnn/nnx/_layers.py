@@ -20,6 +20,7 @@ from jax_rnn._params import Carry, Initializer, StackParams
 from jax_rnn._spec import Spec, as_flag
 from jax_rnn._types import ArrayOrList, Implementation, PyTree
 from jax_rnn.nnx._boxes import BOXING, with_metadata
+from jax_rnn.nnx._merging import MOST_CELLS_THAT_SORT_ALIKE, MergeCheck
 
 Keys: TypeAlias = nnx.Rngs | nnx.RngStream | jax.Array
 
@@ -71,6 +72,8 @@ class Weighted(nnx.Module):
         extras = layout.write_extras(spec, as_float_dtype("param_dtype", self.param_dtype))
         for name, entry in {**cells, **extras}.items():
             setattr(self, name, nnx.data(jax.tree.map(nnx.Param, entry)))
+        if len(cells.get("cells", ())) > MOST_CELLS_THAT_SORT_ALIKE:
+            self._merge_check = nnx.data(MergeCheck())
 
     def _layout(self) -> Layout:
         return Layout(hasattr(self, "flat"), self._numbered)

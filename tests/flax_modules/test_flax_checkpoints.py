@@ -1,6 +1,9 @@
 """The routes by which Flax restores an NNX model from a pure dictionary."""
 
+import pickle
+
 import chex
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -81,3 +84,44 @@ def test_numbered_cells_restore_without_a_target_only_outside_a_list():
     chex.assert_trees_all_equal(pure(replaced(fresh, restored)), pure(saved))
     with pytest.raises(ValueError, match="not available in state"):
         replaced(numbered(1), through_msgpack(numbered(0)))
+
+
+def deep(seed, layers=11, **options):
+    return jax_rnn.nnx.GRU(2, 2, layers, **QUICK, **options, rngs=nnx.Rngs(seed))
+
+
+@pytest.mark.parametrize("options", [{}, {"layers": 6, "bidirectional": True}])
+def test_the_merge_that_would_swap_cells_is_refused(options):
+    for model in (deep(0, **options), nnx.Sequential(deep(0, **options))):
+        for restored in (pure(model), through_msgpack(model)):
+            with pytest.raises(ValueError, match=r"restore_int_paths.*swap the cells"):
+                merged(model, restored)
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        with pytest.raises(ValueError, match="swap the cells"):
+            nnx.merge(graph, rest, restore_int_paths(nnx.to_pure_dict(params)))
+
+
+def test_ten_cells_and_a_flat_vector_merge_with_integer_keys():
+    for options in ({"layers": 10}, {"flat": True}):
+        saved = deep(0, **options)
+        got = merged(deep(1, **options), through_msgpack(saved))
+        chex.assert_trees_all_equal(got.to_params()[1], saved.to_params()[1])
+
+
+def test_more_than_ten_cells_store_only_their_weights_and_take_the_other_routes(tmp_path):
+    saved, fresh = deep(0), deep(1)
+    assert list(pure(saved)) == ["cells"]
+    assert set(pure(saved)["cells"]) == set(map(str, range(11)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", nnx.state(saved))
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(tmp_path / "model", nnx.state(fresh))
+    for got in (
+        nnx.merge(nnx.graphdef(fresh), state),
+        nnx.merge(nnx.graphdef(fresh), through_msgpack(saved)),
+        replaced(fresh, through_msgpack(saved)),
+        nnx.jit(lambda model: model)(saved),
+        jax.jit(lambda model: model)(saved),
+        pickle.loads(pickle.dumps(saved)),
+    ):
+        chex.assert_trees_all_equal(got.to_params()[1], saved.to_params()[1])
