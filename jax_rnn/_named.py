@@ -1,4 +1,4 @@
-"""Reads one named tuple as another by its names, since libraries order an LSTM's state both ways."""
+"""Reads one named tuple as another by its names, since libraries order a state differently."""
 
 from jax_rnn._types import PyTree
 

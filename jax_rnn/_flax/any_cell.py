@@ -63,7 +63,7 @@ class Run:
     keep_order: bool
     carry: PyTree = None
     reset_carry: PyTree = None
-    named_pair: type | None = None  # The named tuple that an LSTM's `(c, h)` was given as.
+    named_pair: PyTree = None  # The named tuple that an LSTM's `(c, h)` was given as.
 
     @classmethod
     def of(cls, layer: Layer, inputs: object, marks: Marks, **flags: bool | None) -> Self:
@@ -199,7 +199,8 @@ class Run:
 
     def _guarded(self, cell: StepFn, carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
         """One step under the rules for padding, which leave arrays without batch axes alone."""
-        given, axes = [], self.carry_axes
+        given: list[PyTree] = []
+        axes = self.carry_axes
 
         def on_rows(rows: PyTree, x: jax.Array, _: object) -> tuple[PyTree, PyTree]:
             new, y = as_pair(cell(axes.with_rows(rows, carry), x), function="cell")
@@ -223,7 +224,7 @@ class Run:
             flipped = jnp.moveaxis(self._flipped(like_inputs), self.time_axis, 0)
             return axes.moved(flipped, 1, 1 + place)
 
-        return structure.unflatten(map(flip, leaves, places))
+        return jax.tree.unflatten(structure, map(flip, leaves, places))
 
     def _flipped(self, tree: PyTree) -> PyTree:
         leading = len(self.batch_shape) + 1

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jax_rnn._types import PyTree, Shape, StepFn
+from jax_rnn._types import PyTree, Shape, StepFn, TreeDef
 
 # For each leaf, its shape for the other batch, or None if the cell did not show that.
 Shapes: TypeAlias = list[Shape | None]
@@ -18,7 +18,7 @@ Shapes: TypeAlias = list[Shape | None]
 
 @dataclasses.dataclass(frozen=True)
 class BatchAxes:
-    """The batch axes of a tree's leaves. A leaf of which nothing is known has them first, or not."""
+    """The batch axes of a tree's leaves. Where nothing is known, they can only come first."""
 
     batch_shape: Shape
     other_shapes: Shapes | None = None
@@ -41,7 +41,7 @@ class BatchAxes:
 
     def rows_of(self, tree: PyTree, like: PyTree) -> PyTree:
         """`tree` with the batch axes first, and None for the leaves that lack them in `like`."""
-        structure = jax.tree.structure(like)
+        structure: TreeDef = jax.tree.structure(like)
         return structure.unflatten(
             None if leaf is None or place is None else self.moved(leaf, place, 0)
             for leaf, place in zip(structure.flatten_up_to(tree), self.places(like), strict=True)
@@ -49,6 +49,7 @@ class BatchAxes:
 
     def with_rows(self, rows: PyTree, whole: PyTree) -> PyTree:
         """Inverts `rows_of`. The leaves without batch axes are those of `whole`."""
+        structure: TreeDef
         leaves, structure = jax.tree.flatten(whole)
         triples = zip(structure.flatten_up_to(rows), leaves, self.places(whole), strict=True)
         return structure.unflatten(
@@ -87,6 +88,7 @@ class BatchAxes:
         """Those of a cell's carry and of its output. The two functions must change no state."""
         count, other_batch = len(batch_shape), _another(batch_shape)
         other_x = jax.ShapeDtypeStruct(other_batch + x.shape[count:], x.dtype)
+        structure: TreeDef
         leaves, structure = jax.tree.flatten(carry)
         first, second = (
             _shapes_of(_types_if_any(lambda a: initialize(a.shape), each)) for each in (x, other_x)
@@ -96,19 +98,29 @@ class BatchAxes:
         shown: Shapes = [
             b if a == leaf.shape else None for leaf, a, b in zip(leaves, first, second, strict=True)
         ]
-
-        def for_other_batch(leaf: jax.Array, shape: Shape | None) -> jax.ShapeDtypeStruct:
-            if shape is None and leaf.shape[:count] == batch_shape:
-                shape = other_batch + leaf.shape[count:]
-            return jax.ShapeDtypeStruct(leaf.shape if shape is None else shape, leaf.dtype)
-
-        other_carry = structure.unflatten(map(for_other_batch, leaves, shown))
-        match _types_if_any(step, other_carry, other_x):
-            case (new, y) if _shapes_of(new) == _shapes_of(other_carry):
-                return cls(batch_shape, [*_shapes_of(new)]), cls(batch_shape, [*_shapes_of(y)])
+        options = [_options(a.shape, b, batch_shape) for a, b in zip(leaves, shown, strict=True)]
+        for attempt in range(max(map(len, options), default=1)):
+            shapes = [each[min(attempt, len(each) - 1)] for each in options]
+            types = map(jax.ShapeDtypeStruct, shapes, (leaf.dtype for leaf in leaves))
+            match _types_if_any(step, structure.unflatten(types), other_x):
+                case (new, y) if _shapes_of(new) == shapes:
+                    return cls(batch_shape, [*shapes]), cls(batch_shape, [*_shapes_of(y)])
         # The cell is tied to this batch, so a leaf that did not grow may have it all the same.
         grown = [b if b != leaf.shape else None for leaf, b in zip(leaves, shown, strict=True)]
         return cls(batch_shape, grown), cls(batch_shape)
+
+
+def _options(shape: Shape, shown: Shape | None, batch_shape: Shape) -> list[Shape]:
+    """The shapes that a leaf may have for the other batch, for the step to choose from."""
+    if shown is not None and shown != shape:
+        return [shown]
+    count = len(batch_shape)
+    grown = [
+        shape[:axis] + _another(batch_shape) + shape[axis + count :]
+        for axis in range(len(shape))
+        if shape[axis:][:count] == batch_shape
+    ]
+    return (grown or [shape]) if shown is None else [shape, *grown]
 
 
 def _another(batch_shape: Shape) -> Shape:

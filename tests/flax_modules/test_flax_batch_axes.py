@@ -106,3 +106,32 @@ def test_a_carry_that_merges_the_batch_with_another_axis_is_refused(framework):
     assert_close(layer(X)[0], X.sum(1).ravel())
     with pytest.raises(ValueError, match=r"shape \(15,\) that merges the batch"):
         layer(X, resets=RESETS)
+
+
+@both
+@pytest.mark.parametrize("start", [lambda _: layers_first((2,)), lambda _: 1 / 0])
+def test_the_step_shows_the_axes_where_initialize_carry_does_not(framework, start):
+    layer = layer_of(framework, two_layers, start)
+    got = layer(X[:2], mask=MASK[:2], initial_carry=layers_first((2,)))
+    assert_close(got, by_rows(X[:2], mask=MASK[:2]))
+
+
+def test_a_linen_cell_with_parameters_gives_the_real_steps_of_flax():
+    class TwoLayers(nn.RNNCellBase):
+        num_feature_axes = 1
+
+        @nn.compact
+        def __call__(self, h, x):
+            h = two_layers(h, nn.Dense(5)(x))[0]
+            return h, h[1]
+
+        def initialize_carry(self, rng, input_shape):
+            return layers_first(input_shape[:-1])
+
+    def run(rnn):
+        layer = rnn(TwoLayers())
+        variables = layer.init(jax.random.key(0), X[:2], seq_lengths=jnp.array([4, 1]))
+        outputs = layer.apply(variables, X[:2], seq_lengths=jnp.array([4, 1]))
+        return variables, outputs[0], outputs[1, 0]
+
+    assert_close(*jax.jit(lambda: [run(jax_rnn.linen.RNN), run(nn.RNN)])())

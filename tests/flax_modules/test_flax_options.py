@@ -104,7 +104,7 @@ def test_research_options_and_their_round_trip(framework):
     noise = {"input_dropout": 0.2, "recurrent_dropout": 0.4}
     module = bound(framework, "LSTM", spec, params, **options, **noise)
     chex.assert_trees_all_equal(exported(module, "to_research")[2], options | noise)
-    with pytest.raises(ValueError, match="`layer_norm` and `zoneout`.*to_research"):
+    with pytest.raises(ValueError, match=r"`layer_norm` and `zoneout`.*to_research"):
         exported(module, "to_params")
     for source in (module, stored(module) if framework == "linen" else nnx.state(module)):
         with pytest.raises(ValueError, match="layer-normalized"):

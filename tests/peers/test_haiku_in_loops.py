@@ -32,11 +32,13 @@ def test_dropout_under_the_key_of_the_step_draws_a_mask_a_step():
         with hk.with_rng(key):
             return h, hk.cond(True, dropout, jnp.tanh, h)
 
-    model = hk.transform(lambda: dropout(jax_rnn.unroll(step, H, X, key=hk.next_rng_key())[1]) > 0)
-    # Two layers of dropout keep a quarter, and the stream still works after the loop.
-    assert 0.15 < model.apply({}, KEY).mean() < 0.35
-    model = hk.transform(lambda: jax_rnn.unroll(step, H, X, key=hk.next_rng_key())[1])
-    assert len(jnp.unique(model.apply({}, KEY)[0], axis=0)) == 4
+    def model():
+        outputs = jax_rnn.unroll(step, H, X, key=hk.next_rng_key())[1]
+        return outputs, dropout(H)  # The stream still works after the loop.
+
+    outputs, after = hk.transform(model).apply({}, KEY)
+    assert len(jnp.unique(outputs[0], axis=0)) == 4
+    assert jnp.unique(after).tolist() == [0, 2]
 
 
 @every_loop
