@@ -156,15 +156,15 @@ def _is_same_on_each_platform(cond: Any) -> bool:
 def without_repeats(
     equations: Sequence[Equation], results: Sequence[Var]
 ) -> tuple[list[Equation], list[Var]]:
-    """Keeps the first of the equations that compute the same. None may have a custom rule."""
+    """Keeps the first of the equations that compute the same, and have no custom rule."""
     firsts: dict[Hashable, Equation] = {}
     same: dict[Var, Var] = {}
     for equation in equations:
         inputs = [same.get(var, var) for var in equation.inputs]
         what = _tracing.describe([*equation.params.items(), *equation.indices.items()])
-        first = firsts.setdefault(
-            (equation.name, what, *inputs), dataclasses.replace(equation, inputs=inputs)
-        )
+        is_alone = equation.has_rule or equation.acts_at_each_step
+        key = equation if is_alone else (equation.name, what, *inputs)
+        first = firsts.setdefault(key, dataclasses.replace(equation, inputs=inputs))
         same.update(zip(equation.outputs, first.outputs, strict=True))
     return list(firsts.values()), [same.get(var, var) for var in results]
 

@@ -14,7 +14,8 @@ from jax_rnn import _compat, _custom_rules
 from jax_rnn._checks import is_float
 from jax_rnn._compiler import equations
 from jax_rnn._compiler.emitter import Compiled, Emitter, Unsupported
-from jax_rnn._compiler.equations import Var, free_vars
+from jax_rnn._compiler.equations import Equation, Var, free_vars
+from jax_rnn._compiler.graph import MOST_COLUMNS, MOST_NODES
 from jax_rnn._compiler.kernel import CompiledKernel, Settings
 from jax_rnn._compiler.layout import Layout, Timed
 from jax_rnn._compiler.passes import Core
@@ -33,6 +34,8 @@ from jax_rnn._types import PyTree
 # What work outside the loop may hold at once, beside as much again as the inputs and outputs take.
 # Past that the loop runs in chunks. docs/custom-cells.md states it.
 _SPARE_BYTES = 64 * 2**20
+# Measured: so many columns take as long to follow as XLA takes for any loop, and for an operation.
+_FREE_COLUMNS, _COLUMNS_AN_OPERATION = 2**22, 2**14
 _NO_DERIVATIVE = ("ceil", "floor", "round", "sign", "stop_gradient")
 
 
@@ -105,12 +108,30 @@ def _split_step(kind: type[CompiledKernel], loop: Loop, arrays: Arrays, skips: b
     closed, result_types = jax.make_jaxpr(step, return_shape=True)(types)
     flat = list(map(Var, closed.in_avals))
     flat_steps, results = equations.flatten(closed, flat, keep_rules=True)
+    flat_steps, results = equations.without_repeats(flat_steps, results)
     arguments = jax.tree.unflatten(jax.tree.structure(types), flat)
+    if loop.implementation is None:
+        timed = jax.tree.leaves((arguments.carry, arguments.steps))
+        _check_quick_to_compile(flat_steps, timed, math.prod(loop.batch_shape))
     new_carry, outputs = jax.tree.unflatten(jax.tree.structure(result_types), results)
     trees = arguments.carry, arguments.steps._replace(time=None), arguments.steps.time
     variables = map(jax.tree.leaves, (*trees, new_carry, outputs))
     parts = split(flat_steps, *variables, loop.batch_shape, kind.abilities())  # type: ignore[call-arg, arg-type]
     return _Step(arguments, new_carry, outputs, parts)
+
+
+def _check_quick_to_compile(steps: list[Equation], timed: list[Var], rows: int) -> None:
+    """Following the rows takes time for each operation and column. XLA's is the same at any width."""
+    reached, widths = set(timed), []
+    for equation in steps:
+        if not reached.isdisjoint(equation.inputs):
+            reached.update(equation.outputs)
+            widths.append(sum(var.aval.size for var in equation.outputs) // rows)
+    if len(widths) > MOST_NODES:
+        raise Unsupported(f"the step has more than {MOST_NODES} operations")
+    columns = sum(width for width in widths if width <= MOST_COLUMNS)  # Others are never followed.
+    if columns > _FREE_COLUMNS + _COLUMNS_AN_OPERATION * len(widths):
+        raise Unsupported("the step is so wide that compiling it would take longer than the scan's")
 
 
 class _Plan:
