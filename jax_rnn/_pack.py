@@ -11,9 +11,10 @@ from jax.typing import DTypeLike
 
 from jax_rnn._checks import is_float
 from jax_rnn._flat import as_params
+from jax_rnn._packing.balance import column_balance
 from jax_rnn._packing.layout import Layout, PackedCell, is_packed, pack_cell
 from jax_rnn._packing.rounding import MOST_INT8_DEPTH, Narrow
-from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec, check_spec
+from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec, as_flag, check_spec
 from jax_rnn._state import cell_shapes, check_cell_count
 from jax_rnn._tracing import has_tracers
 from jax_rnn._types import PyTree
@@ -29,6 +30,7 @@ def pack(
     params: Sequence[PyTree] | jax.Array | np.ndarray,
     *,
     dtype: DTypeLike | None = None,
+    balance: bool | None = None,
 ) -> tuple[PyTree, ...]:
     """Lays out a stack's parameters for inference, once, and optionally in lower precision.
 
@@ -42,6 +44,9 @@ def pack(
             nothing. Inputs, outputs, gates and the carry keep their types. For int8, each row of a
             matrix, and each `x` and `h`, is scaled so that its largest value is 127; one that is
             not finite gives NaN.
+        balance: Whether int8 first evens out the features' units, by the sizes of the weights'
+            columns. That lengthens one array of each cell. None does so unless the columns are
+            known to be alike, so pass True or False where the shapes must not depend on the values.
 
     Returns:
         A pytree with one entry a cell. It cannot be differentiated, and it is not a storage format:
@@ -69,9 +74,11 @@ def pack(
     with jax.numpy_dtype_promotion("standard"):
         given = jnp.result_type(*jax.tree.leaves(cells))
         name = name or jnp.promote_types(given, jnp.float32).name
+    balance = None if balance is None else as_flag("balance", balance)
     if name == "int8":
         _check_int8(cells)
-    return _pack(_layouts(spec, name, given.name), without_derivatives(cells))
+    is_balanced = name == "int8" and (_may_need_balance(cells) if balance is None else balance)
+    return _pack(_layouts(spec, name, given.name, is_balanced), without_derivatives(cells))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -79,12 +86,23 @@ def _pack(layouts: tuple[Layout, ...], cells: PyTree) -> Packed:
     return tuple(map(pack_cell, layouts, cells))
 
 
-def _layouts(spec: GatedSpec, product_dtype: str, param_dtype: str) -> tuple[Layout, ...]:
+def _layouts(
+    spec: GatedSpec, product_dtype: str, param_dtype: str, is_balanced: bool
+) -> tuple[Layout, ...]:
     kind = next(kind.__name__ for kind in _KINDS if isinstance(spec, kind))
     return tuple(
-        Layout(kind, tuple(shapes.items()), product_dtype, param_dtype)
+        Layout(kind, tuple(shapes.items()), product_dtype, param_dtype, is_balanced)
         for shapes in cell_shapes(spec)
     )
+
+
+def _may_need_balance(cells: PyTree) -> bool:
+    """Weights that need none keep the shapes that programs were exported for without one."""
+    if has_tracers(cells):
+        return True
+    matrices = [m for cell in cells for m in (cell.w_ih, cell.w_hh, cell.w_hr) if m is not None]
+    with jax.core.eval_context():
+        return any((column_balance(matrix) != 1).any() for matrix in matrices)
 
 
 def _check_int8(cells: PyTree) -> None:

@@ -7,6 +7,7 @@
 //     and the c and h that a restart restores.
 //     If `packed_units` is not 0, it is the hidden size, and what `jax_rnn.pack` made stands in the
 //     places of w_ih (the matrices) and b_ih (the vectors). Only inference takes that.
+//     `balanced` says whether int8's vectors end with the balances.
 //   Backward's further arguments: outputs, d_outputs, saved; each direction's d_c, d_h.
 //     It never reads c, nor the outputs of a single gated step, so those may be left out.
 //   Forward's results: outputs, saved; each direction's c, h.
@@ -168,7 +169,7 @@ void NextPacked(Arguments& arguments, Layer& l, int direction) {
   arguments.Next("b_hh", {}, Need::kAbsent);
   arguments.Next("peephole", {}, Need::kAbsent);
 
-  int64_t left = l.packed.vectors - 2 * l.packed.scales;
+  int64_t left = l.packed.vectors - 2 * l.packed.scales - (l.is_balanced ? l.input + l.hidden : 0);
   auto take = [&](int64_t size) {
     left -= size;
     return std::exchange(vectors, vectors + size);
@@ -264,7 +265,7 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
                   ffi::RemainingRets result_list, int64_t present_arguments,
                   int64_t present_results, int64_t cell, int64_t directions, bool reverse,
                   bool time_major, float forget_bias, float cell_clip, int64_t format,
-                  int64_t packed_units) {
+                  int64_t packed_units, bool balanced) {
   return WithErrors([&] {
     Check(cell >= 0 && cell <= static_cast<int>(Cell::kRelu), "cell", "is not one of 0 to 3");
     Check(directions == 1 || directions == 2, "directions", "is not 1 or 2");
@@ -275,6 +276,8 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs argument_list,
     layer.is_packed = packed_units > 0;
     layer.hidden = packed_units;
     Check(layer.is_packed || layer.format != Format::kInt8, "format", "needs packed weights");
+    Check(!balanced || layer.format == Format::kInt8, "balanced", "is only for int8");
+    layer.is_balanced = balanced;
     layer.cell = static_cast<Cell>(cell);
     layer.directions = directions;
     layer.reverse = reverse;
@@ -301,7 +304,8 @@ auto Binding() {
       .Attr<float>("forget_bias")
       .Attr<float>("cell_clip")
       .Attr<int64_t>("format")
-      .Attr<int64_t>("packed_units");
+      .Attr<int64_t>("packed_units")
+      .Attr<bool>("balanced");
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ import jax
 
 import jax_rnn
 
-INTERFACE_VERSION = 4  # As in ffi/common/version.cc.
+INTERFACE_VERSION = 5  # As in ffi/common/version.cc.
 
 
 class Unavailable(Exception):

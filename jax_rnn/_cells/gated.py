@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import initializers
 
-from jax_rnn._cells.protocol import Cell, Linear, cell_of
+from jax_rnn._cells.protocol import Cell, Linear, all_zeros, cell_of
 from jax_rnn._checks import as_float_array, check_initializer
+from jax_rnn._packing.balance import BalancedMatrix
 from jax_rnn._params import CellParams, Initializer, LSTMCarry
 from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import GatedSpec
@@ -54,8 +55,10 @@ class Wiring:
 
 
 def take_rows(tree: PyTree, rows: slice) -> PyTree:
-    """Cuts each leaf along its first axis."""
-    return tree if rows == slice(None) else jax.tree.map(lambda leaf: leaf[rows], tree)
+    """Cuts each array along its first axis."""
+    if rows == slice(None):
+        return tree
+    return jax.tree.map(lambda a: a[rows], tree, is_leaf=lambda a: isinstance(a, BalancedMatrix))
 
 
 def clip(x: jax.Array, bound: float | None) -> jax.Array:
@@ -79,10 +82,6 @@ class GatedCell(Cell[GatedSpecT]):
         rows = self.spec.num_gates * self.spec.hidden_size
         biases = {"b_ih": (rows,), "b_hh": (rows,)} if self.spec.bias else {}
         return {"w_ih": (rows, input_size), "w_hh": (rows, self.spec.carry_size), **biases}
-
-    @property
-    def starts_at_zero(self) -> bool:
-        return True
 
     def input_map(self, params: CellParams, linear: Linear) -> Activation:
         return Wiring(params, linear).from_x()
@@ -132,6 +131,7 @@ class GatedCell(Cell[GatedSpecT]):
         )
         return LSTMCarry(c, h) if self.has_cell_state else h  # type: ignore[arg-type]
 
+    @all_zeros
     def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> PyTree:
         return jax.tree.map(lambda t: jnp.zeros(t.shape, dtype), self.carry_types(batch_shape))
 

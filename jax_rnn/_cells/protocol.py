@@ -19,6 +19,16 @@ from jax_rnn._types import Activation, PyTree, Shape, StepFn
 # Given an `[out, in]` matrix and a bias or None, returns `v -> v W^T + b`.
 Linear: TypeAlias = Callable[[jax.Array, jax.Array | None], Activation]
 
+Method = TypeVar("Method", bound=Callable[..., PyTree])
+
+_ALL_ZEROS: set[Callable[..., PyTree]] = set()
+
+
+def all_zeros(zero_carry: Method) -> Method:
+    """Marks a `zero_carry` that gives only zeros. One that overrides it does not inherit that."""
+    _ALL_ZEROS.add(zero_carry)
+    return zero_carry
+
 
 def add_bias(sums: jax.Array, bias: jax.Array | None) -> jax.Array:
     """`sums + bias`, which also holds where JAX is told to promote no ranks."""
@@ -45,14 +55,15 @@ class Cell(abc.ABC, Generic[SpecT]):
     def step(self, params: PyTree, carry: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
         """Advances `[rows, ...]` arrays by one step, and returns the carry and the output."""
 
+    @all_zeros
     def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> PyTree:
         """The carry at the start of a sequence."""
         return jnp.zeros((*batch_shape, self.spec.hidden_size), dtype)
 
     @property
     def starts_at_zero(self) -> bool:
-        """Whether `zero_carry` is all zeros. Saying so makes resets a little cheaper."""
-        return type(self).zero_carry is Cell.zero_carry
+        """Whether `zero_carry` is known to be all zeros, which makes resets a little cheaper."""
+        return type(self).zero_carry in _ALL_ZEROS
 
     # A cell may split its step in two, so that a loop can do more of the work before it starts.
 
@@ -106,7 +117,7 @@ class Cell(abc.ABC, Generic[SpecT]):
 
 
 class SplitCell(Cell[SpecT]):
-    """A cell that starts from zeros, and is written as `draw`, `input_map` and `recurrence`."""
+    """A cell that is written as `draw`, `input_map` and `recurrence`."""
 
     @abc.abstractmethod
     def draw(self, key: jax.Array, input_size: int, dtype: np.dtype) -> PyTree:
@@ -117,10 +128,6 @@ class SplitCell(Cell[SpecT]):
 
     def step(self, params: PyTree, carry: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
         return self.bind(params)(carry, x)
-
-    @property
-    def starts_at_zero(self) -> bool:
-        return True
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ from jax_rnn._cells.gated import GatedCell
 from jax_rnn._cells.protocol import Cell, Linear
 from jax_rnn._cells.varied import VariedCell
 from jax_rnn._checks import is_float
+from jax_rnn._packing.balance import BalancedMatrix
 from jax_rnn._packing.rounding import Narrow, rounded
 from jax_rnn._tracing import nested_equations
 from jax_rnn._types import Activation, PyTree, StepFn
@@ -39,7 +40,10 @@ class _RoundedLinears(Cell[Any]):
         return self.base.recurrence(params, self._rounding(linear))
 
     def _rounding(self, linear: Linear) -> Linear:
-        def rounding(weight: jax.Array, bias: jax.Array | None) -> Activation:
+        def rounding(weight: jax.Array | BalancedMatrix, bias: jax.Array | None) -> Activation:
+            if isinstance(weight, BalancedMatrix):
+                of_balanced = rounding(weight.matrix, bias)
+                return lambda v: of_balanced(v * lax.broadcast_to_rank(weight.balance, v.ndim))
             # Only `pack` gives int8, and it has rounded the weights.
             product = linear(weight if self.dtype == "int8" else rounded(weight, self.dtype), bias)
             return lambda v: product(rounded(v, self.dtype))

@@ -120,6 +120,7 @@ def test_packed_buffers_are_checked(calls):
         assert_refused(
             "matrices", TARGETS[0], arguments, results, {**attributes, name: np.int64(value)}
         )
+    assert_refused("fits no cell", TARGETS[0], arguments, results, {**attributes, "balanced": True})
     assert_refused("only for inference", TARGETS[1], arguments, results, attributes)
 
 

@@ -87,6 +87,7 @@ int main() {
   l.reverse = sizes[6];
   l.format = static_cast<Format>(sizes[7]);
   l.is_packed = sizes[8];
+  l.is_balanced = sizes[9];
   if (l.is_packed) l.packed = PackedMatrices(l);
   l.forget_bias = options[0];
   l.cell_clip = options[1];

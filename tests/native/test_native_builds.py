@@ -44,7 +44,7 @@ NARROW_CASES = [
 
 
 def packed_arrays(cell):
-    """The matrices as words, the biases and peepholes, and the scales."""
+    """The matrices as words, the biases and peepholes, and the scales with any balances."""
     words = np.asarray(cell.matrices).view(np.float32)
     matrices = np.split(words, [words.size * cell.layout.matrix_sizes()[0] // cell.matrices.size])
     vectors = np.asarray([] if cell.vectors is None else cell.vectors, np.float32)
@@ -58,6 +58,7 @@ def packed_arrays(cell):
 
 def encode(case, dtype="float32", is_packed=False):
     spec, real = case.spec, case.real_steps()
+    cells = pack(spec, case.params, dtype=dtype) if is_packed else case.params
     sizes = [
         cpu.kernel._cell(spec),
         *case.inputs.shape,
@@ -66,6 +67,7 @@ def encode(case, dtype="float32", is_packed=False):
         spec.reverse,
         ["float32", "bfloat16", "int8"].index(dtype),
         is_packed,
+        is_packed and cells[0].layout.is_balanced,
     ]
     options = [getattr(spec, "forget_bias", 0), getattr(spec, "cell_clip", None) or np.inf]
     fresh = None
@@ -74,7 +76,6 @@ def encode(case, dtype="float32", is_packed=False):
         fresh = np.stack([restarts(case.steps["resets"], real, backward=b) for b in ways], -1)
     arrays = [np.int64(sizes), np.float32(options), case.with_padding(np.nan).inputs]
     arrays += [None if real.all() else real, fresh, case.cotangent[1]]
-    cells = pack(spec, case.params, dtype=dtype) if is_packed else case.params
     for cell, carry, d_carry in zip(cells, case.carry, case.cotangent[0], strict=True):
         plain = None if is_packed else [cell.w_ih, cell.w_hh, cell.b_ih, cell.b_hh, cell.peephole]
         weights, scales = (plain, None) if plain else packed_arrays(cell)
@@ -124,6 +125,22 @@ def test_packed_weights(build, spec, batch, time, steps, dtype):
     for run in np.unique(run_each_way(build, case, dtype, True), axis=0):
         values = cut_like(run, case.cotangent)
         rnn_cases.assert_close(values, rounding.run_reference(case, dtype, follow=values[1])[:2])
+
+
+def test_balanced_int8(build):
+    case = rnn_cases.draw(LSTMSpec(21, 37, bidirectional=True), 5, 1)
+    of_x, of_h = (np.geomspace(1e-3, 1e3, size, dtype="f") for size in (21, 37))
+    case = case.replace(
+        params=[
+            cell._replace(w_ih=cell.w_ih / of_x, w_hh=cell.w_hh / of_h) for cell in case.params
+        ],
+        inputs=case.inputs * of_x,
+        carry=tuple(state._replace(h=state.h * of_h) for state in case.carry),
+    )
+    weights = pack(case.spec, case.params, dtype="int8")
+    expected = rnn_cases.infer(case.replace(params=weights), "xla")
+    for run in np.unique(run_each_way(build, case, "int8", True), axis=0):
+        rnn_cases.assert_close(cut_like(run, case.cotangent), expected)
 
 
 @pytest.mark.parametrize("spec, batch, time, steps", NARROW_CASES)

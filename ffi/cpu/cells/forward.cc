@@ -177,8 +177,11 @@ class ForwardStream {
     }
     for (int index = 0; index < count; ++index) {
       const Term& term = terms[index];
-      const int64_t first_scale = term.b == stream_.parameters.w_hh ? layer_.packed.scales : 0;
-      const Panels panels = {Offset(stream_.scales, first_scale), s.runs, s.run_count};
+      const bool recurrent = term.b == stream_.parameters.w_hh;
+      const int64_t scales = layer_.packed.scales;
+      const int64_t balance = 2 * scales + (recurrent ? layer_.input : 0);
+      const Panels panels = {Offset(stream_.scales, recurrent ? scales : 0), s.runs, s.run_count,
+                             layer_.is_balanced ? stream_.scales + balance : nullptr};
       plan_.products.multiply({rows, s.columns, term.depth, term.a, term.a_stride, 1, term.b, 0,
                                start, start_stride(), sums, s.sums_stride, s.spare, descending,
                                layer_.is_packed ? &panels : nullptr});

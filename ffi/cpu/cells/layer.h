@@ -33,8 +33,8 @@ struct Parameters {
 };
 
 // What `jax_rnn.pack` makes of one set of a direction's parameters: an array of words, which holds
-// w_ih and w_hh in panels, and one of floats, which holds b_ih, b_hh, the peepholes and the two
-// matrices' scales, as far as there are any.
+// w_ih and w_hh in panels, and one of floats, which holds b_ih, b_hh, the peepholes, the two
+// matrices' scales and their balances, as far as there are any.
 struct PackedSizes {
   int64_t w_ih, w_hh, scales;  // `scales` are those of one matrix.
   int64_t vectors = 0;         // All the floats.
@@ -59,6 +59,7 @@ struct Layer : Timeline {
   bool is_packed = false;
   PackedSizes packed = {};
   const float* scales[2] = {};
+  bool is_balanced = false;  // Whether the scales are followed by a factor for each of x and h.
 
   const float* inputs = nullptr;  // By step, `input` wide.
   Parameters<const float> parameters[2];

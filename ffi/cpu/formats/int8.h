@@ -85,16 +85,21 @@ JAX_RNN_INLINE int64_t SplitLargeWords(float* words, int64_t count, float* remai
 #endif
 
 // `words` has room for the row in whole cache lines, and then for its remainders.
-JAX_RNN_INLINE RowCode QuantizeRow(const float* row, int64_t depth, float* words) {
+template <bool Balanced>
+JAX_RNN_INLINE RowCode QuantizeRow(const float* row, const float* balance, int64_t depth,
+                                   float* words) {
+  auto features = [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
+    return Balanced ? Load(row + k, lanes) * Load(balance + k, lanes) : Load(row + k, lanes);
+  };
   Ints size = {}, total = {};
   ForEachVector(depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
-    size = LargerSize(size, Load(row + k, lanes));
+    size = LargerSize(size, features(k, lanes));
   });
   const Scaling scaling(FoldLanes(size, [](Ints a, Ints b) { return a > b ? a : b; }));
   const int64_t count = CeilDivide(depth, 4);
   Store(words + (count - 1) / kLanes * kLanes, Vec{});
   ForEachVector(depth, [&](int64_t k, int64_t lanes) __attribute__((always_inline)) {
-    const Ints values = scaling.Round(Load(row + k, lanes));
+    const Ints values = scaling.Round(features(k, lanes));
     StoreBytes(words + k / 4, values);
     total += values;
   });
@@ -147,8 +152,12 @@ struct Int8 {
   // The depth of a is contiguous.
   static Factors Narrow(const Product& p, const float* a, int64_t rows, RowCode* codes) {
     const int64_t stride = SpreadStride(3 * InWhole(kLineFloats, CeilDivide(p.depth, kValues)));
+    const float* const balance = p.panels ? p.panels->balance : nullptr;
     for (int64_t r = 0; r < rows; ++r) {
-      codes[r] = QuantizeRow(a + r * p.a_row_stride, p.depth, p.spare + r * stride);
+      const float* const row = a + r * p.a_row_stride;
+      float* const words = p.spare + r * stride;
+      codes[r] = balance ? QuantizeRow<true>(row, balance, p.depth, words)
+                         : QuantizeRow<false>(row, nullptr, p.depth, words);
     }
     return {p.spare, stride, 1};
   }

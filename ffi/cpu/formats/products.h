@@ -42,6 +42,8 @@ struct Panels {
   const float* scales;  // One for each column, if the format is int8.
   const ColumnRun* runs;
   int run_count;
+  // For int8, what each feature of a is multiplied by before it is rounded. Null for ones.
+  const float* balance = nullptr;
 };
 
 // c = start + a b, with a [rows][depth] and b [depth][columns]. Strides count floats.

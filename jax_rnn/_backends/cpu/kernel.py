@@ -91,6 +91,7 @@ def _launch(
             cell_clip=np.float32(getattr(spec, "cell_clip", None) or np.inf),
             format=np.int64(runtime.FORMATS[call.product_dtype]),
             packed_units=np.int64(spec.hidden_size if call.is_packed else 0),
+            balanced=call.is_packed and operands.weights[0].layout.is_balanced,
         )
     )
     return [None if result is None else next(values) for result in results]
