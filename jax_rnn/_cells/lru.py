@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._cells.protocol import Linear, SplitCell, register
+from jax_rnn._cells.protocol import Linear, SplitCell, all_zeros, register
 from jax_rnn._serializable import serializable, static_spec
 from jax_rnn._spec import Spec, as_number, as_size
 from jax_rnn._types import PyTree, Shape, StepFn
@@ -122,6 +122,7 @@ class LRUCell(SplitCell[LRUSpec]):
             d=normal(spec.hidden_size, input_size, 1 / input_size),
         )
 
+    @all_zeros
     def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> LRUCarry:
         return LRUCarry(*(jnp.zeros((*batch_shape, self._state_size), dtype) for _ in range(2)))
 

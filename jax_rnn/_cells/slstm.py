@@ -1,6 +1,7 @@
 """The sLSTM of Beck et al. (2024): an LSTM with exponential gates and a normalizer."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -8,10 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._cells.protocol import Linear, SplitCell, register
+from jax_rnn._cells.gated import clip
+from jax_rnn._cells.protocol import Linear, SplitCell, all_zeros, register
 from jax_rnn._serializable import serializable, static_spec
 from jax_rnn._spec import Spec, as_flag, as_size
 from jax_rnn._types import Activation, PyTree, Shape, StepFn
+
+# Where `n` is 0, only the input gate divides the stored `c`, and a small one would overflow it.
+# This bounds both that gain and its product with `c`.
+_MOST_GAIN = 1000.0
 
 
 @static_spec
@@ -73,7 +79,7 @@ class SLSTMCarry(NamedTuple):
 
     Attributes:
         c: The cell state, divided by `exp(m)`.
-        n: The normalizer, divided by `exp(m)`. Where it is 0 the memory is empty.
+        n: The normalizer, divided by `exp(m)`. It is 0 at the start, and has no gradient there.
         m: The stabilizer, which keeps the two in range.
         h: The last output.
     """
@@ -98,6 +104,7 @@ class SLSTMCell(SplitCell[SLSTMSpec]):
             jnp.pad(forget, (units, 2 * units)) if spec.bias else None,
         )
 
+    @all_zeros
     def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> SLSTMCarry:
         shape = (*batch_shape, self.spec.hidden_size)
         return SLSTMCarry(*(jnp.zeros(shape, dtype) for _ in SLSTMCarry._fields))
@@ -112,12 +119,14 @@ class SLSTMCell(SplitCell[SLSTMSpec]):
         def recur(old: SLSTMCarry, from_x: jax.Array) -> tuple[SLSTMCarry, jax.Array]:
             log_i, f, z, o = jnp.split(from_x + from_h(old.h), 4, axis=-1)
             log_f = f if self.spec.forget_gate == "exp" else jax.nn.log_sigmoid(f)
-            # An empty memory must not set the scale, or a small input gate would give 0 / 0.
-            log_kept = jnp.where(old.n == 0, -jnp.inf, log_f + old.m)
-            m = jnp.where(log_kept > log_i, log_kept, log_i)
-            i, f = jnp.exp(log_i - m), jnp.exp(log_kept - m)
-            c = f * old.c + i * jnp.tanh(z)
-            n = f * old.n + i
+            log_kept, is_start = log_f + old.m, old.n == 0
+            # A normalizer of 0 must not set the scale, or a small input gate would give 0 / 0.
+            m = jnp.where(jnp.where(is_start, -jnp.inf, log_kept) > log_i, log_kept, log_i)
+            i, f = jnp.exp(log_i - m), jnp.exp(jnp.minimum(log_kept - m, math.log(_MOST_GAIN)))
+            c = f * jnp.where(is_start, 0, old.c) + i * jnp.tanh(z)
+            c += jnp.where(is_start, clip(f * old.c, _MOST_GAIN), 0)
+            # Training must not move `n` from 0: below it, the sum could cancel.
+            n = f * jnp.where(is_start, 0, old.n) + i
             h = jax.nn.sigmoid(o) * (c / n)
             return SLSTMCarry(c, n, m, h), h
 

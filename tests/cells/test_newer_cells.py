@@ -43,9 +43,9 @@ def slstm(spec, params, carry, x):
     seen = np.tile(np.repeat(heads, heads.shape[1], axis=0), (4, 1))
     i, f, z, o = np.split(from_x(params, x) + (params.w_hh * seen).sum(1), 4)
     i, f = np.exp(i), np.exp(f) if spec.forget_gate == "exp" else sigmoid(f)
-    kept = f * np.exp(carry.m) * (carry.n != 0)
+    kept = f * np.exp(carry.m)
     c, n = kept * carry.c + i * np.tanh(z), kept * carry.n + i
-    h, scale = sigmoid(o) * c / n, np.maximum(kept, i)
+    h, scale = sigmoid(o) * c / n, np.maximum(kept * (carry.n != 0), i)
     return jax_rnn.SLSTMCarry(c / scale, n / scale, np.log(scale), h), h
 
 
@@ -140,6 +140,42 @@ def test_an_slstm_takes_its_first_input_however_small_the_gate():
     spec = SLSTMSpec(1, 1, bias=False)
     params = (jax_rnn.SLSTMParams(np.float32([[-200], [0], [1], [0]]), np.zeros((4, 1), "f")),)
     assert_close(jax_rnn.rnn(spec, params, np.ones((1, 1)))[1], np.full((1, 1), np.tanh(1) / 2))
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "hoisted", "xla"])
+@pytest.mark.parametrize("size", [0, 0.5], ids=["at_zeros", "after_c_has_moved"])
+def test_an_slstms_start_has_the_gradient_of_its_equations(implementation, size):
+    spec = SLSTMSpec(3, 5)
+    params, inputs, (start,) = draw(spec)
+
+    def starting(run):
+        return lambda c, m, h: run(
+            spec, params, inputs, (jax_rnn.SLSTMCarry(c, 0 * start.n, m, h),)
+        )
+
+    any_cell.assert_matches(
+        starting(functools.partial(jax_rnn.rnn, implementation=implementation)),
+        starting(by_hand),
+        *(size * leaf for leaf in (start.c, start.m, start.h)),
+    )
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "hoisted", "xla"])
+@pytest.mark.parametrize("loudness, gate", [(1, "sigmoid"), (300, "sigmoid"), (300, "exp")])
+def test_training_an_slstms_start_moves_it_and_stays_finite(implementation, loudness, gate):
+    spec = SLSTMSpec(3, 5, forget_gate=gate)
+    params, inputs = jax_rnn.init(KEY, spec), loudness * draw(spec)[1]
+
+    def loss(start):
+        options = {"resets": any_cell.draw_steps()["resets"], "implementation": implementation}
+        outputs = jax_rnn.rnn(spec, params, inputs, start, reset_carry=start, **options)[1]
+        return jnp.mean((outputs - 1) ** 2)
+
+    start, gradient = jax_rnn.zero_carry(spec, 4), jax.jit(jax.grad(loss))
+    for _ in range(30):
+        start = jax.tree.map(lambda leaf, slope: leaf - 0.1 * slope, start, gradient(start))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(start))
+    assert start[0].c.any() and not start[0].n.any()
 
 
 def test_an_lru_starts_on_its_ring_and_keeps_the_inputs_power():
