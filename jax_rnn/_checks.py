@@ -8,10 +8,8 @@ import numpy as np
 
 from jax_rnn._spec import as_number, as_size
 from jax_rnn._types import Shape
-from jax_rnn._warnings import warn
 
 _FLOAT_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
-_ADDITIVE_BELOW = -1e3  # Additive masks use -1e4, -1e9, the lowest float or -inf.
 _MAX_STEPS = 2**31 - 1
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
@@ -101,7 +99,10 @@ def as_key(name: str, key: Any) -> jax.Array:
 
 
 def as_flags(name: str, flags: Any, shape: Shape) -> Any:
-    """Returns `mask` or `resets` as booleans of the given shape, or None."""
+    """Returns `mask` or `resets` as booleans of the given shape, or None.
+
+    A negative or NaN entry is refused. Numbers that cannot be read stay numbers, for `_flags.py`.
+    """
     if flags is None:
         return None
     flags = as_array(name, flags)
@@ -112,19 +113,19 @@ def as_flags(name: str, flags: Any, shape: Shape) -> Any:
             f"`{name}` has shape {flags.shape}, but needs {shape}: that of the inputs without "
             "their features."
         )
-    warn_if_additive(name, flags)
-    return flags if flags.dtype == bool else flags != 0
-
-
-def warn_if_additive(name: str, flags: Any) -> None:
-    """Warns of a mask that is meant to be added to logits, whose zeros mark what it keeps."""
-    if jnp.issubdtype(flags.dtype, jnp.floating) and _is_readable(flags):
-        values = np.asarray(flags).astype(np.float64)
-        if values.min(initial=0) <= _ADDITIVE_BELOW and values.max(initial=0) <= 0:
-            warn(
-                f"`{name}` holds {values.min():g} and nothing above 0, like an additive mask, but "
-                f"here 0 means false and all else true. Pass `{name} == 0` to keep its zeros."
-            )
+    if flags.dtype == bool:
+        return flags
+    if jnp.issubdtype(flags.dtype, jnp.unsignedinteger):
+        return flags != 0
+    if not _is_readable(flags):
+        return jax.lax.stop_gradient(flags)
+    values = np.asarray(flags)
+    if (wrong := values[~(values >= 0)]).size:
+        raise ValueError(
+            f"`{name}` holds {float(wrong[0]):g}, but a flag must be 0 for false or positive for "
+            f"true. For an additive mask, whose zeros mark what it keeps, pass `{name} == 0`."
+        )
+    return flags != 0
 
 
 def as_lengths(seq_lengths: Any, batch_shape: Shape, steps: int) -> Any:

@@ -12,6 +12,8 @@ from jax_rnn._backends import choice
 from jax_rnn._checks import as_array, as_flags, as_lengths
 from jax_rnn._engine import time
 from jax_rnn._engine.devices import with_rows_in_place
+from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
+from jax_rnn._parallel_scan import parallel_scan
 from jax_rnn._spec import as_flag
 from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
 from jax_rnn._unroll import unroll
@@ -109,24 +111,28 @@ def _run(
     b, a, mask, resets = time.move_axis(timed, time_axis, axis)
 
     def run_rows(shared: PyTree, rows: PyTree) -> tuple[jax.Array, jax.Array]:
-        b, own, lengths, mask, resets = rows
+        b, own, lengths, mask, resets, wrong = rows
         a, carry = (x if y is None else y for x, y in zip(shared, own, strict=True))
         start = b[..., :0, :].sum(-2)  # Zeros, on the devices that hold the rows.
         if carry is not None:
             start += lax.broadcast_to_rank(carry.astype(wide), start.ndim)
         arguments = a, b, start, time.real_steps(lengths, mask, b.shape[-2]), resets
+        return with_nan_rows(wrong, run_steps(*arguments))
+
+    def run_steps(a: jax.Array, b: jax.Array, *rest: PyTree) -> tuple[jax.Array, jax.Array]:
         parallel = functools.partial(_in_parallel, reverse)
         if implementation == "associative":
-            return parallel(*arguments)
+            return parallel(a, b, *rest)
         loop = functools.partial(_in_a_loop, reverse, time_axis, implementation)
         if implementation is not None or jax.export.is_symbolic_dim(b.shape[-2]):
-            return loop(*arguments)
-        return lax.platform_dependent(*arguments, cpu=loop, default=parallel)
+            return loop(a, b, *rest)
+        return lax.platform_dependent(a, b, *rest, cpu=loop, default=parallel)
 
     if carry is not None:
         carry = lax.broadcast_to_rank(carry, axis + 1)
     shared, own = zip(*(_shared_or_by_row(x, b.shape[:axis]) for x in (a, carry)), strict=True)
-    final, outputs = with_rows_in_place(run_rows, shared, (b, own, lengths, mask, resets), axis)
+    rows = b, own, lengths, *as_booleans((mask, resets)), wrong_rows((mask, resets), axis)
+    final, outputs = with_rows_in_place(run_rows, shared, rows, axis)
     return final.astype(carry_dtype), time.move_axis(outputs.astype(dtype), axis, time_axis)
 
 
@@ -209,15 +215,8 @@ def _in_parallel(
         first = rest[..., :0, :].any(axis).astype(rest.dtype) if first is None else first
         return jnp.concatenate([first[..., None, :], rest][:: -1 if reverse else 1], axis)
 
-    def combine(earlier: PyTree, later: PyTree) -> PyTree:
-        (a1, b1, cut1), (a2, b2, cut2) = earlier, later
-        if cut2 is None:
-            return a2 * a1, a2 * b1 + b2, None
-        # Multiplying by zero would let a NaN cross into the next sequence.
-        return a2 * jnp.where(cut2, 0, a1), a2 * jnp.where(cut2, 0, b1) + b2, cut1 | cut2
-
     # The carry is one more step, before the others.
     steps = after(None, a), after(start, b), None if cut is None else after(None, cut)
-    _, h, _ = lax.associative_scan(combine, steps, reverse=reverse, axis=axis)
+    h = parallel_scan(reverse, *steps)
     final, outputs = (h[..., 0, :], h[..., :-1, :]) if reverse else (h[..., -1, :], h[..., 1:, :])
     return final, outputs if mask is None else jnp.where(mask[..., None], outputs, 0)

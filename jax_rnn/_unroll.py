@@ -19,6 +19,7 @@ from jax_rnn._engine import loop, time
 from jax_rnn._engine.devices import on_each_platform
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._flags import as_booleans, with_nan_results
 from jax_rnn._pack import check_product_dtype
 from jax_rnn._packing.rounding import Narrow
 from jax_rnn._spec import as_flag, as_size
@@ -101,7 +102,7 @@ def unroll(
     traced, given = _trace(layout, step, given, implementation)
     program = _Program(layout, traced, tuple(choice.routes(implementation, None).items()))
     run = _tracing.compiled(program) if traced.cell.can_be_kept else program
-    return run(given)
+    return with_nan_results((given.mask, given.resets), layout.time_axis, run(given))
 
 
 def explain_unroll(
@@ -175,7 +176,7 @@ class _Layout:
 
     def steps_of(self, given: _Given) -> Steps:
         axis = len(self.batch_shape)
-        timed = given.inputs, given.mask, given.resets
+        timed = given.inputs, *as_booleans((given.mask, given.resets))
         inputs, mask, resets = time.move_axis(timed, self.time_axis, axis)
         real = time.real_steps(given.lengths, mask, self.steps)
         restart = None if resets is None else time.restarts(resets, real, backward=self.reverse)
@@ -222,7 +223,8 @@ def _run_untraced(layout: _Layout, step: time.TimedStep, given: _Given) -> tuple
     final, outputs = time.scan_steps(
         step, given.carry, steps, rules, backward=layout.reverse, axis=axis
     )
-    return final, time.move_axis(outputs, axis, layout.time_axis)
+    results = final, time.move_axis(outputs, axis, layout.time_axis)
+    return with_nan_results((given.mask, given.resets), layout.time_axis, results)
 
 
 def _trace(

@@ -15,6 +15,7 @@ from jax_rnn._engine import layers, noise, time
 from jax_rnn._engine.call import Arguments, Call
 from jax_rnn._engine.devices import on_each_platform, with_rows_in_place
 from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
+from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._params import Carry
 from jax_rnn._rows import at_least_float32
 from jax_rnn._sharding import vary_like
@@ -58,6 +59,7 @@ def _run_rows(runners: Mapping[str, Runner], call: Call, weights: PyTree, rows: 
     inputs, carry, lengths, mask, resets, reset_carry, masks = jax.tree.map(
         lambda a: a.reshape(math.prod(batch_shape), *a.shape[len(batch_shape) :]), rows
     )
+    wrong, (mask, resets) = wrong_rows((mask, resets), 1), as_booleans((mask, resets))
 
     if 0 in inputs.shape:
         final, outputs = carry, vary_like(layers.no_outputs(call, carry, inputs), rows)
@@ -75,6 +77,7 @@ def _run_rows(runners: Mapping[str, Runner], call: Call, weights: PyTree, rows: 
     results = [final, outputs.y.astype(call.dtype)]
     if call.options.return_carries:
         results.append(_carries(call, carry, outputs, mask))
+    results = with_nan_rows(wrong, results)
     return jax.tree.map(lambda a: a.reshape(*batch_shape, *a.shape[1:]), results)
 
 

@@ -1,6 +1,7 @@
 """A call of `RNN`, and its three ways to run: on a kernel, compiled, or in Flax's own scan."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Protocol, Self, TypeAlias
@@ -14,6 +15,7 @@ from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks import as_flags, as_interval, as_lengths
 from jax_rnn._engine import time
 from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._flax.batch_axes import BatchAxes
 from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps, override
 from jax_rnn._flax.stock import Fused
@@ -184,12 +186,16 @@ class Run:
         """Runs in Flax's scan. Like Flax it reverses the inputs, so steps get the same keys."""
         axis, (lengths, mask, resets) = len(self.batch_shape), self.marks
         mask, resets = time.move_axis((mask, resets), self.time_axis, axis)
+        wrong, (mask, resets) = wrong_rows((mask, resets), axis), as_booleans((mask, resets))
         real = time.real_steps(lengths, mask, self.inputs.shape[self.time_axis])  # type: ignore[arg-type]
         restart = None if resets is None else time.restarts(resets, real, backward=self.reverse)
         steps = Steps(self.inputs, *time.move_axis((real, restart), axis, self.time_axis))
         if self.reverse:
             steps = self._flipped(steps)
         final, outputs = scan(self._guarded, self.carry, time.move_axis(steps, self.time_axis, 0))
+        if wrong is not None:
+            final = _with_nan_rows(wrong, self.carry_axes, final)
+            outputs = jax.vmap(functools.partial(_with_nan_rows, wrong, self.output_axes))(outputs)
         if self.reverse and self.keep_order:
             outputs = self._in_input_order(outputs)
         outputs = jax.tree.map(
@@ -235,6 +241,12 @@ class Run:
         if self.named_pair is not None:
             final = as_named("carry", LSTMCarry(*final), self.named_pair)
         return (final, outputs) if self.return_carry else outputs
+
+
+def _with_nan_rows(wrong: jax.Array, axes: BatchAxes, tree: PyTree) -> PyTree:
+    """An array without batch axes belongs to every row."""
+    rows = with_nan_rows(wrong, axes.rows_of(tree, tree))
+    return axes.with_rows(rows, with_nan_rows(wrong.any(), tree))
 
 
 def _plain_pair(name: str, carry: PyTree) -> PyTree:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_rnn._checks import as_flags, as_float_array, as_lengths
 from jax_rnn._engine.time import real_steps
+from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._rows import at_least_float32, split_rows_like
 from jax_rnn._serializable import serializable
 from jax_rnn._types import ArrayOrList, PyTree
@@ -80,7 +81,7 @@ def prepare(
         seq_lengths: Real positions in each row, `[batch]`.
         mask: False at the positions to ignore, `[batch, positions]`. Given both, both apply.
             What ignored positions hold, NaN included, reaches no result and no gradient.
-            An additive mask, of 0 and -inf, means the opposite, and gets a warning unless traced.
+            A negative or NaN entry raises if it is known, and makes its row NaN if it is traced.
 
     Returns:
         A `Memory`, in the promoted type of `values` and `params`; or a tuple of them for a wrapper
@@ -128,7 +129,8 @@ def _prepare(
         )
     batch, positions, _ = values.shape
     lengths = as_lengths(seq_lengths, (batch,), positions)
-    real = real_steps(lengths, as_flags("mask", mask, (batch, positions)), positions)
+    flags = as_flags("mask", mask, (batch, positions))
+    real = real_steps(lengths, as_booleans(flags), positions)
     dtype = jnp.result_type(values, *jax.tree.leaves(params))
     values = jnp.asarray(values, dtype)
     if real is None:
@@ -136,7 +138,15 @@ def _prepare(
     else:
         values = jnp.where(real[..., None], values, 0)
     keys = contract("bsm,mu->bsu", values, params.memory_kernel).astype(dtype)
-    return Memory(keys, values, split_rows_like(jnp.asarray(real), values))
+    memory = Memory(keys, values, split_rows_like(jnp.asarray(real), values))
+    return _with_nan_rows(flags, memory)
+
+
+def _with_nan_rows(flags: Array | None, memory: Memory) -> Memory:
+    """A row with a wrong flag keeps every position, so that its NaN reaches the results."""
+    if (wrong := wrong_rows([flags], 1)) is None:
+        return memory
+    return with_nan_rows(wrong, memory)._replace(mask=memory.mask | wrong[:, None])
 
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
@@ -152,7 +162,7 @@ def check_memory(spec: Mechanism, memory: object) -> Memory:
             f"`memory` must be a Memory, but got {type(memory).__name__}. Make one with "
             "prepare(spec, params, values)."
         )
-    memory = Memory(*map(jnp.asarray, memory))
+    mask, memory = memory.mask, Memory(*map(jnp.asarray, memory))
     leading = memory.values.shape[:2]
     wanted = ((*leading, spec.key_size), (*leading, spec.memory_size), leading)
     if (came := tuple(array.shape for array in memory)) != wanted:
@@ -160,7 +170,8 @@ def check_memory(spec: Mechanism, memory: object) -> Memory:
             f"`memory` has keys, values and mask of shapes {came}, but the spec needs {wanted}. "
             "Prepare it with this spec."
         )
-    return memory
+    flags = as_flags("memory.mask", mask, leading)
+    return _with_nan_rows(flags, memory._replace(mask=jnp.asarray(as_booleans(flags))))
 
 
 def memories_of(spec: AttentionWrapper, memory: Memories) -> list[Memory]:

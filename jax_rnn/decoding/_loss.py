@@ -16,6 +16,8 @@ from jax_rnn._types import ArrayOrList
 from jax_rnn.decoding._checks import as_integers, as_setting, is_concrete
 from jax_rnn.decoding._rows import pick
 
+_ADDITIVE_BELOW = -1e3  # Additive masks use -1e4, -1e9, the lowest float or -inf.
+
 
 def sequence_loss(
     logits: ArrayLike,
@@ -37,7 +39,8 @@ def sequence_loss(
         logits: `[batch, time, vocabulary]`.
         targets: `[batch, time]` tokens. One outside the vocabulary raises if its value is known,
             and makes the loss NaN if it is traced.
-        weights: `[batch, time]` numbers or flags. Ones by default.
+        weights: `[batch, time]` numbers or flags. Ones by default. An additive mask, which holds
+            only 0 and one number of -1,000 or less, raises, or gives NaN if it is traced.
         seq_lengths: Real steps in each row, `[batch]`.
         average_across_timesteps: Whether to average over time, or keep that axis.
         average_across_batch: Whether to average over the batch, or keep that axis.
@@ -72,7 +75,7 @@ def sequence_loss(
     _check_targets(tokens, weight, lengths, vocabulary)
 
     dtype = at_least_float32(scores.dtype)
-    weight = jnp.ones(tokens.shape, dtype) if weight is None else jnp.asarray(weight, dtype)
+    weight = jnp.ones(tokens.shape, dtype) if weight is None else _as_weights(weight, dtype)
     if (real := real_steps(lengths, None, steps)) is not None:
         weight = jnp.where(real, weight, 0)
     counted = weight != 0
@@ -87,6 +90,23 @@ def sequence_loss(
         return losses
     total = (weight if divide_by == "weights" else counted).sum(axes, dtype=dtype)
     return jnp.where(total == 0, 0, losses.sum(axes) / jnp.where(total == 0, 1, total))
+
+
+def _as_weights(weights: Array | np.ndarray, dtype: np.dtype) -> Array:
+    """Weights may be negative, as rewards are, so only the pattern of an additive mask is wrong."""
+    if weights.dtype == bool:
+        return jnp.asarray(weights, dtype)
+    values = np.asarray(weights, dtype) if is_concrete(weights) else jnp.asarray(weights, dtype)
+    least = values.min(initial=0)
+    is_additive = (least <= _ADDITIVE_BELOW) & ((values == 0) | (values == least)).all()
+    if not is_concrete(weights):
+        return values * jnp.where(is_additive & (values != 0).any(1, keepdims=True), jnp.nan, 1.0)
+    if is_additive:
+        raise ValueError(
+            f"`weights` holds only 0 and {least:g}, as an additive mask does, but here 0 leaves a "
+            "step out. Pass `weights == 0` to count its zeros."
+        )
+    return jnp.asarray(weights, dtype)
 
 
 def _check_targets(

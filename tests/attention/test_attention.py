@@ -176,7 +176,7 @@ def test_known_lengths_and_raw_values_are_refused():
 
 
 @pytest.mark.parametrize("dropped", [-np.inf, -1e9])
-def test_an_additive_mask_gets_a_warning(dropped):
+def test_an_additive_mask_is_refused(dropped):
     spec, mask = SPECS["luong"], np.float32([[0, 0, dropped]])
-    with pytest.warns(UserWarning, match="`mask`.*additive"):
+    with pytest.raises(ValueError, match=r"`mask`.*additive"):
         attention.prepare(spec, zero_params(spec), normal(1, 3, 4), mask=mask)

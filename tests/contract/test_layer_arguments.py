@@ -27,15 +27,6 @@ def test_integer_features_take_the_parameters_type():
     assert jax.eval_shape(cells.gru_step, spec, params[0], h, x)[1].dtype == jnp.bfloat16
 
 
-@pytest.mark.parametrize("dropped", [-np.inf, -1e9])
-def test_an_additive_mask_gets_a_warning_at_the_callers_line(dropped):
-    mask = np.float32([[0, 0, dropped, dropped]] * 2)
-    with pytest.warns(UserWarning, match=r"additive.*mask == 0") as caught:
-        jax_rnn.explain(CASE.spec, CASE.params, CASE.inputs, mask=mask)
-        jax_rnn.explain_unroll(lambda h, x: (h, x), CASE.carry, CASE.inputs, mask=mask)
-    assert [warning.filename for warning in caught] == [__file__] * 2
-
-
 def test_dropout_on_one_layer_gets_a_warning_at_the_callers_line():
     with pytest.warns(UserWarning, match=r"dropout.*one layer") as caught:
         GRUSpec(3, 5, dropout=0.5)
@@ -44,7 +35,7 @@ def test_dropout_on_one_layer_gets_a_warning_at_the_callers_line():
 
 def test_ordinary_masks_and_dropout_get_no_warning():
     case = cases.draw(GRUSpec(3, 5, 2, dropout=0.5), 2, 4)
-    mask = np.float32([[1, -1, 0, 0.5]] * 2)
+    mask = np.float32([[1, 2, 0, 0.5]] * 2)
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(cases.layer(case, None, mask=mask, dropout_key=jax.random.key(0)),
                        case.params, case.inputs)  # fmt: skip

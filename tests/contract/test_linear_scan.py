@@ -144,3 +144,66 @@ def test_a_steady_decay_may_be_nan_where_no_step_is_real(implementation, steps, 
     a = np.where(lengths, 0.5, np.nan)[:, None, None]
     d_a, d_start = jax.jit(jax.grad(loss, (0, 1)))(a, np.ones((len(a), 1)))
     assert not d_a.any() and d_start[-1, 0] == 1
+
+
+def runs(*pairs):
+    return np.concatenate([np.full(count, value, np.float32) for value, count in pairs])
+
+
+# The decays and the inputs. Products of the decays leave the range of floats, and `h` does not.
+OUT_OF_RANGE = {
+    "quiet_start": (runs((1.1, 2000)), runs((0, 1995), (1, 5))),
+    "decays_bring_it_back": (runs((2, 200), (0.5, 200)), runs((2.0**-100, 1), (0, 399))),
+    "growth_brings_it_back": (runs((0.5, 200), (2, 200)), runs((2.0**100, 1), (0, 399))),
+    "a_zero_ends_it": (runs((-1e30, 37), (0, 1), (0.5, 26)), runs((0, 37), (1, 27))),
+}
+
+
+@pytest.mark.parametrize("phase, reverse", [(1, False), (1j, True)], ids=["real", "complex"])
+@pytest.mark.parametrize("case", OUT_OF_RANGE)
+def test_products_of_decays_may_leave_the_range_of_floats(case, phase, reverse):
+    a, b = (x[:: -1 if reverse else 1, None] for x in OUT_OF_RANGE[case])
+    expected = linear_scan(a * phase, b, reverse=reverse, implementation="xla")
+    results = linear_scan(a * phase, b, reverse=reverse, implementation="associative")
+    for got, want in zip(results, expected, strict=True):
+        assert np.isfinite(want).all()
+        np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
+@pytest.mark.parametrize("phase, reverse", [(1, True), (1j, False)], ids=["real", "complex"])
+def test_derivatives_are_finite_where_the_loops_are(phase, reverse):
+    """Only the middle is excited and read. Before it `h` is zero, and after it the cotangent is."""
+    a = runs((1e10, 20), (0, 1), (0.9, 10), (0, 1), (1e10, 20))[:, None] * phase
+    middle, steps = runs((0, 21), (1, 10), (0, 21))[:, None], np.arange(52)
+    options = {"mask": steps % 7 != 2, "resets": steps == 26, "reverse": reverse}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(implementation):
+        def loss(a, b):
+            h = linear_scan(a, b, **options, implementation=implementation)[1]
+            return (middle * h).real.sum()
+
+        return jax.grad(loss, (0, 1))(a, middle), jax.jvp(loss, (a, middle), (a, middle))
+
+    for got, want in zip(*(jax.tree.leaves(derivatives(way)) for way in ("associative", "xla")),
+                         strict=True):  # fmt: skip
+        assert np.isfinite(want).all()
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_constant_decay_that_grows_leaves_zeros_alone(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        run = jax.jit(lambda b: linear_scan(1024.0, b, implementation="associative")[1])
+        outputs = run(runs((0, 598), (1, 2))[:, None].astype(dtype))
+    assert outputs.ravel().tolist() == [0] * 598 + [1, 1025]
+
+
+def test_second_derivatives_match_the_loops():
+    def hessian(implementation):
+        def loss(a):
+            return (linear_scan(a, jnp.cos(a), 1, implementation=implementation)[1] ** 2).sum()
+
+        return jax.jit(jax.hessian(loss))(np.float32([[3], [0.2], [0], [-5], [0.7]]))
+
+    assert_close(hessian("associative"), hessian("xla"))

@@ -23,3 +23,13 @@ def test_the_gradient_keeps_rows_in_place(kind, implementation):
     with jax.set_mesh(mesh):
         got = run_locally(gradient, place(a, mesh), *place((b, steps), mesh, "data"), kernel="")
     assert_close(got, expected, GRADIENT)
+
+
+@KINDS
+def test_a_wrong_flag_makes_only_its_own_row_nan(kind):
+    mask, mesh = np.ones((4, 6), np.float32), make_mesh(kind)
+    mask[2, 3] = -np.inf
+    with jax.set_mesh(mesh):
+        b, mask = place((np.ones((4, 6, 3), np.float32), mask), mesh, "data")
+        outputs = run_locally(lambda b, mask: linear_scan(0.5, b, mask=mask)[1], b, mask, kernel="")
+    assert np.isnan(np.asarray(outputs)).all((1, 2)).tolist() == [False, False, True, False]
