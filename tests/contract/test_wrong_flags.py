@@ -159,7 +159,8 @@ def test_attention(alignment, by_hand):
     mask = flags_with(WRONG[0])
     with pytest.raises(ValueError, match="mask` holds -inf"):
         attend(mask)
-    first = int(alignment == "hardmax")  # Its alignments are one-hot whatever the scores.
+    # Hard alignments may hold only 0 and 1, whatever the scores, so only their context is NaN.
+    first = int(alignment in ("hardmax", attention.Monotonic(hard=True)))
     assert_only_the_first_row_is_nan(jax.jit(attend)(mask)[first:], attend(mask > 0)[first:])
 
 
