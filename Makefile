@@ -14,7 +14,7 @@ OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step u
 
 .PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
 	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
-	notebooks soak test-h100 gpu-check clean
+	notebooks soak soak-newest test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -92,12 +92,17 @@ notebooks: .venv-peers/.jupyter
 soak: .venv/.test
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tools/soak.py $(ARGS)
 
+# Flax holds JAX back, and so may the Python: make soak-newest PYTHON=python3.13.
+soak-newest: | .venv-newest/bin/python
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax jaxlib pytest ".[optax]"
+	.venv-newest/bin/python tools/soak.py --only functions
+
 # Runs in your own environment, which has JAX with CUDA, and installs nothing.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-peers .venv-h100 build dist
+	rm -rf .venv .venv-peers .venv-h100 .venv-newest build dist
 
 .SECONDARY:
 

@@ -15,7 +15,7 @@ from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn._state import init, zero_carry
 from jax_rnn._unroll import explain_unroll, unroll
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CellParams",

@@ -40,6 +40,10 @@ Output = TypeVar("Output")
 _ADVICE = "Check `batch_ndim` and `time_major`."
 
 
+class Keys(tuple[jax.Array, ...]):
+    """Several checked keys in place of `key`, for the decoders. The cell is given one of each."""
+
+
 def unroll(
     cell: Callable[..., tuple[State, Output]],
     carry: State,
@@ -251,7 +255,7 @@ def _check(
     time_major: bool,
     reverse: bool,
     checkpoint_every: int | None,
-    key: jax.Array | None,
+    key: jax.Array | Keys | None,
     length: int | None,
     padding_value: PyTree,
     product_dtype: DTypeLike | None,
@@ -277,10 +281,11 @@ def _check(
         Rules(None if resets is None else fresh, as_padding(padding_value, inputs)),
         [],
     )
-    key = None if key is None else as_key("key", key)
+    if not isinstance(key, Keys):
+        key = Keys([] if key is None else [as_key("key", key)])
 
     def step(state: PyTree, x: PyTree, number: jax.Array | None) -> tuple[PyTree, PyTree]:
-        keys = [] if key is None else [jax.random.fold_in(key, number)]  # type: ignore[arg-type]
+        keys = [jax.random.fold_in(each, number) for each in key]  # type: ignore[arg-type]
         with watching_module_state():
             # The copy keeps `state` whole if the cell updates its containers in place.
             new, y = as_pair(cell(jax.tree.map(lambda a: a, state), x, *keys), function="cell")
@@ -288,7 +293,7 @@ def _check(
         check_batch_axes("y", y, batch_shape, "Each output of `cell` needs the batch axes first.")
         return new, y
 
-    is_timed = key is not None or not jax.tree.leaves(inputs)
+    is_timed = bool(key) or not jax.tree.leaves(inputs)
     reverse, every = as_flag("reverse", reverse), as_interval(checkpoint_every)
     narrow = check_product_dtype(product_dtype)
     layout = _Layout(batch_shape, steps, time_axis, reverse, every, is_timed, narrow)

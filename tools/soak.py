@@ -1,7 +1,8 @@
-"""Long checks of the CPU kernel, each in a process of its own. Linux only.
+"""Long checks of the CPU kernel and the compiler, each in a process of its own. Linux only.
 
     cases      Drawn calls against the NumPy reference, under AddressSanitizer and UBSan.
     cells      Drawn cells on the interpreter against the scan, under the same sanitizers.
+    functions  Every function of jax.lax, jax.numpy and jax.nn in a cell, against the scan.
     training   Many training steps, over which resident memory must stay flat.
     huge       One call whose output has more than 2**31 elements. It needs 10 GB.
 
@@ -14,6 +15,7 @@ import random
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,11 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "support")]
 
 import cell_fuzz  # noqa: E402
+import function_sweep  # noqa: E402
 import rnn_cases  # noqa: E402
 import rnn_fuzz  # noqa: E402
 
-CHECKS = ("cases", "cells", "training", "huge")
+CHECKS = ("cases", "cells", "functions", "training", "huge")
 CASES_A_LAYOUT = 50  # Compiling costs as much as this many calls.
 # The most rows, steps and features of a layout, and how many small cases one of its cases costs.
 REACHES = [((14, 18, 70), 1)] * 7 + [((150, 3, 20), 10), ((3, 400, 20), 10), ((4, 20, 400), 10)]
@@ -76,6 +79,8 @@ def check_cells(count: int, seed: int) -> str:
     rng = random.Random(seed)
     for _ in range(cells := count // CASES_A_LAYOUT):
         drawn = cell_fuzz.draw(own := rng.getrandbits(30), rng.choice([None, "inputs", "outputs"]))
+        if trap := rng.choice([None, None, "unused", "rule on inputs", "singular"]):
+            drawn = cell_fuzz.with_trap(drawn, trap, own)
         run, expected = cell_fuzz.outcome(drawn, "cpu"), cell_fuzz.outcome(drawn, "xla")()
         for isa in cpu.instruction_sets():
             with cpu.forced(isa, threads := rng.randint(1, 8)):
@@ -86,6 +91,24 @@ def check_cells(count: int, seed: int) -> str:
                     raise
         jax.clear_caches()
     return f"{cells:,} cells agree, in values and gradients"
+
+
+def check_functions() -> str:
+    """Reports every case that differs, since a new JAX may change several at once."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    cases, compiled, failed = list(function_sweep.distinct_cases(function_sweep.names())), 0, 0
+    for case in cases:
+        try:
+            compiled += function_sweep.check(case)
+        except Exception:
+            traceback.print_exc(limit=0)
+            failed += 1
+        jax.clear_caches()
+    if failed:
+        sys.exit(f"functions: {failed} of {len(cases):,} calls differ on JAX {jax.__version__}")
+    return (
+        f"{len(cases):,} calls agree on JAX {jax.__version__}; {compiled:,} of their cells compile"
+    )
 
 
 def check_cases(count: int, seed: int) -> str:
@@ -187,6 +210,7 @@ def main() -> None:
         report = {
             "cases": lambda: check_cases(args.count, args.seed),
             "cells": lambda: check_cells(args.count, args.seed),
+            "functions": check_functions,
             "training": lambda: check_training(args.count, args.seed),
             "huge": lambda: check_huge(args.seed),
         }[args.only]()

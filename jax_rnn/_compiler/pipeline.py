@@ -121,7 +121,7 @@ def _split_step(kind: type[CompiledKernel], loop: Loop, arrays: Arrays, skips: b
 
 
 def _check_quick_to_compile(steps: list[Equation], timed: list[Var], rows: int) -> None:
-    """Following the rows takes time for each operation and column. XLA's is the same at any width."""
+    """Following the rows takes time for each column. XLA takes as long at any width."""
     reached, widths = set(timed), []
     for equation in steps:
         if not reached.isdisjoint(equation.inputs):

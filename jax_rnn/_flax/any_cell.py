@@ -13,19 +13,22 @@ from jax.typing import DTypeLike
 from jax_rnn._backends.choice import check_implementation
 from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks import as_flags, as_interval, as_lengths
-from jax_rnn._engine import time
+from jax_rnn._engine import padding, time
+from jax_rnn._engine.padding import Needs
 from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._flax.batch_axes import BatchAxes
 from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps, override
 from jax_rnn._flax.stock import Fused
+from jax_rnn._flax.stored import completed
 from jax_rnn._layers import rnn
 from jax_rnn._named import as_named, is_named, named_like
 from jax_rnn._pack import check_product_dtype
 from jax_rnn._packing.rounding import Narrow
 from jax_rnn._params import LSTMCarry
 from jax_rnn._spec import as_flag
-from jax_rnn._trees import as_arrays, as_next_carry, as_pair, as_reset_carry
+from jax_rnn._tracing import trace
+from jax_rnn._trees import as_arrays, as_next_carry, as_pair, as_reset_carry, is_key
 from jax_rnn._types import Implementation, PyTree, Shape, StepFn
 from jax_rnn._unroll import unroll
 
@@ -182,7 +185,24 @@ class Run:
                 stacklevel=3,
             )
 
-    def scanned(self, scan: FlaxScan) -> RNNResult:
+    def needs_in_padding(self, step: Callable[[PyTree, jax.Array], PyTree]) -> Needs | None:
+        """What a skipped step must show the cell. `step` may also give the state that it keeps."""
+        if (self.marks.seq_lengths is None and self.marks.mask is None) or 0 in self.inputs.shape:
+            return None
+        axes = self.carry_axes
+
+        def on_rows(rows: PyTree, x: jax.Array) -> PyTree:
+            new, y, *state = step(axes.with_rows(rows, self.carry), x)
+            by_row = axes.rows_of(new, new), self.output_axes.rows_of(y, y)
+            # State must see zeros, so a row that reaches it counts as mixed.
+            kept = [jnp.sum(a) for a in jax.tree.leaves(state) if not is_key(jax.typeof(a))]
+            return completed(by_row, (new, y)), kept
+
+        rows = axes.rows_of(self.carry, self.carry)
+        by_row = [True] * (len(jax.tree.leaves(rows)) + 1)
+        return padding.needs_of(trace(on_rows, rows, self.one_step)[0], by_row, self.batch_shape)
+
+    def scanned(self, scan: FlaxScan, needs: Needs | None) -> RNNResult:
         """Runs in Flax's scan. Like Flax it reverses the inputs, so steps get the same keys."""
         axis, (lengths, mask, resets) = len(self.batch_shape), self.marks
         mask, resets = time.move_axis((mask, resets), self.time_axis, axis)
@@ -192,7 +212,8 @@ class Run:
         steps = Steps(self.inputs, *time.move_axis((real, restart), axis, self.time_axis))
         if self.reverse:
             steps = self._flipped(steps)
-        final, outputs = scan(self._guarded, self.carry, time.move_axis(steps, self.time_axis, 0))
+        guarded = functools.partial(self._guarded, self._rules(steps, needs))
+        final, outputs = scan(guarded, self.carry, time.move_axis(steps, self.time_axis, 0))
         if wrong is not None:
             final = _with_nan_rows(wrong, self.carry_axes, final)
             outputs = jax.vmap(functools.partial(_with_nan_rows, wrong, self.output_axes))(outputs)
@@ -203,7 +224,18 @@ class Run:
         )
         return self._result(final, outputs, flip=False)
 
-    def _guarded(self, cell: StepFn, carry: PyTree, step: Steps) -> tuple[PyTree, PyTree]:
+    def _rules(self, steps: Steps, needs: Needs | None) -> Rules:
+        """For the arrays of the carry that have batch axes, with those first."""
+        rows_of = functools.partial(self.carry_axes.rows_of, like=self.carry)
+        rules = Rules(None if self.reset_carry is None else rows_of(self.reset_carry))
+        if needs is None:
+            return rules
+        steps = time.move_axis(steps, self.time_axis, len(self.batch_shape))
+        return padding.stand_ins(needs, rows_of(self.carry), steps, rules, backward=False)
+
+    def _guarded(
+        self, rules: Rules, cell: StepFn, carry: PyTree, step: Steps
+    ) -> tuple[PyTree, PyTree]:
         """One step under the rules for padding, which leave arrays without batch axes alone."""
         given: list[PyTree] = []
         axes = self.carry_axes
@@ -214,8 +246,7 @@ class Run:
             given.extend((new, y))
             return axes.rows_of(new, new), self.output_axes.rows_of(y, y)
 
-        fresh = None if self.reset_carry is None else axes.rows_of(self.reset_carry, carry)
-        new, y = time.guarded_step(on_rows, axes.rows_of(carry, carry), step, Rules(fresh))
+        new, y = time.guarded_step(on_rows, axes.rows_of(carry, carry), step, rules)
         return axes.with_rows(new, given[0]), self.output_axes.with_rows(y, given[1])
 
     def _in_input_order(self, outputs: PyTree) -> PyTree:

@@ -1,7 +1,7 @@
 """Decoders for training, which are fed the right tokens: always, or most of the time."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax_rnn._rows import laid_out_like, split_rows_like
 from jax_rnn._serializable import serializable
 from jax_rnn._spec import as_flag
 from jax_rnn._types import ArrayOrList, PyTree
-from jax_rnn._unroll import unroll
+from jax_rnn._unroll import Keys, unroll
 from jax_rnn.decoding._checks import (
     Output,
     State,
@@ -166,18 +166,16 @@ def scheduled_sample(
     chance = as_setting("probability", probability, "in [0, 1]", lambda p: 0 <= p <= 1)
     if sample_fn is not None:
         check_function("sample_fn", sample_fn, "(key, output)")
-    step_key = None if step_key is None else as_key("step_key", step_key)
+    step_keys = [] if step_key is None else [as_key("step_key", step_key)]
     coin_key, sample_key = jax.random.split(as_key("key", key))
     times = jnp.broadcast_to(jnp.arange(steps), (rows, steps))
     uniform = jax.random.uniform(coin_key, (rows, steps))
     coins = (uniform < jnp.asarray(chance, uniform.dtype)) & (times > 0)
 
-    def sampling_step(carry: PyTree, xs: PyTree, key: Array) -> tuple[PyTree, PyTree]:
-        (state, own, usable), (given, coin, time) = carry, xs
+    def sampling_step(carry: PyTree, xs: PyTree, key: Array, *keys: Array) -> tuple[PyTree, PyTree]:
+        (state, own, usable), (given, coin) = carry, xs
         sampled = coin & usable
         x = select_rows(sampled, laid_out_like(own, given), given)
-        # A finished row is shown time 0, so the others tell which step this is.
-        keys = [] if step_key is None else [jax.random.fold_in(step_key, time.max(initial=0))]
         state, y = call_step(step, state, x, *keys)
         if sample_fn is None:
             own, usable = _draw_tokens(key, y, given)
@@ -189,10 +187,10 @@ def scheduled_sample(
     (outputs, fed, sampled), lengths, (state, _, _) = teacher_force(
         sampling_step,
         (as_state(state, rows), nothing, jnp.ones(rows, bool)),
-        (inputs, coins, times),
+        (inputs, coins),
         seq_lengths=seq_lengths,
         impute_finished=impute_finished,
-        key=sample_key,
+        key=cast(Array, Keys([sample_key, *step_keys])),
         checkpoint_every=checkpoint_every,
     )
     return ScheduledResult(outputs, lengths, state, fed, sampled)

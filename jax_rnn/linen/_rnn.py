@@ -14,6 +14,7 @@ from flax.typing import InOutScanAxis
 from jax.typing import DTypeLike
 
 from jax_rnn._checks import as_float_dtype, as_key
+from jax_rnn._engine.padding import Needs
 from jax_rnn._engine.time import Steps
 from jax_rnn._flax import stock
 from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
@@ -124,7 +125,16 @@ class RNN(nn.RNN):
             return self._confined(lambda cell: run.unrolled(cell))
         if not self.is_initializing():
             run.check_scan_serves(reason)
-        return run.scanned(self._scan)
+        return run.scanned(self._scan, self._needs_in_padding(run))
+
+    @nn.nowrap
+    def _needs_in_padding(self, run: Run) -> Needs | None:
+        keeps_state = self.variable_axes or not filters.is_filter_empty(self.variable_carry)
+        if keeps_state or not self.cell.variables or self.is_initializing():
+            return None
+        return undoing_draws(
+            self.cell, lambda: self._confined(lambda cell: run.needs_in_padding(cell))
+        )[0]
 
     @nn.nowrap
     def _scanned_variables(self) -> str | None:

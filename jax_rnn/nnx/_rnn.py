@@ -122,9 +122,8 @@ class RNN(nnx.RNN):
         default = None if _starts_at_zero(cell) else fresh
         run = run.starting_from(carry, reset_carry, default, type(cell) in _LSTMS)
         reason = None
-        if self.broadcast_rngs is not None or any(
-            axis not in (None, nnx.Carry) for axis in self.state_axes.values()
-        ):
+        maps_state = any(axis not in (None, nnx.Carry) for axis in self.state_axes.values())
+        if self.broadcast_rngs is not None or maps_state:
             reason = "it has `state_axes` or `broadcast_rngs`"
         elif fused := _fused(cell, run.inputs):
             return run.fused(fused)
@@ -133,7 +132,14 @@ class RNN(nnx.RNN):
         if reason is None:
             return run.unrolled(step)
         run.check_scan_serves(reason)
-        return run.scanned(self._scan)
+
+        def step_with_state(carry: PyTree, x: jax.Array) -> PyTree:
+            copy = nnx.clone(cell)
+            return *as_pair(copy(carry, x), function="cell"), nnx.state(copy)
+
+        return run.scanned(
+            self._scan, None if maps_state else run.needs_in_padding(step_with_state)
+        )
 
     def _scan(self, body: ScanBody, carry: PyTree, steps: Steps) -> tuple[PyTree, PyTree]:
         shared = nnx.All(nnx.RngState, self.broadcast_rngs)

@@ -25,6 +25,14 @@ def test_an_awkward_operation_on_the_carry_changes_no_result(seed, monkeypatch):
     cell_fuzz.check(cell_fuzz.draw(seed, "carry"), None)
 
 
+@pytest.mark.parametrize("trap", cell_fuzz.TRAPS)
+@pytest.mark.parametrize("seed", range(300, 303))
+def test_a_trap_around_a_drawn_cell_changes_no_result(seed, trap, monkeypatch):
+    monkeypatch.setattr(costs, "why_slower", lambda *_: None)
+    drawn = cell_fuzz.with_trap(cell_fuzz.draw(seed + 10 * len(trap)), trap, seed)
+    cell_fuzz.check(drawn, *([None] if trap == "rule on weight" else ["cpu", "hoisted"]))
+
+
 @pytest.mark.parametrize("seed", [16, 17])
 def test_every_instruction_set_and_split(seed):
     drawn = cell_fuzz.draw(seed)

@@ -28,6 +28,17 @@ def steep(x):
 steep.defjvp(lambda primals, tangents: (steep(*primals), 1.5 * tangents[0]))
 
 
+@jax.custom_vjp
+def clipped_scale(x, gain):
+    return x * gain
+
+
+clipped_scale.defvjp(
+    lambda x, gain: (x * gain, (x, gain)),
+    lambda saved, g: (jnp.clip(g * saved[1], -0.1, 0.1), (g * saved[0]).sum()),
+)
+
+
 def _norm(x):
     return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 0.5)
 
@@ -78,6 +89,25 @@ AWKWARD = [
     lambda x: jnp.flip(x, 0),
     lambda x: jnp.tanh(x.reshape(-1)).reshape(x.shape),
 ]
+# These have no finite derivative at zero.
+SINGULAR = [
+    lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
+    lambda x: jnp.log(jnp.abs(x).sum(-1, keepdims=True)) / 4 + x,
+    lambda x: x * jnp.sqrt((x * x).mean(-1, keepdims=True)),
+]
+# Their derivatives are nowhere finite, so they must stay out of the gradient while they are unused.
+LOGGED = [
+    lambda x: jnp.sqrt(x - lax.stop_gradient(x)),
+    lambda x: jnp.linalg.norm(0 * x, axis=-1, keepdims=True) + x,
+    lambda x: jnp.sort(jnp.sqrt(0 * x), axis=-1),
+]
+HIDDEN_RULES = [
+    clip_gradient,
+    jax.checkpoint(clip_gradient),
+    lambda x: lax.cond(x.sum() < 1e9, clip_gradient, jnp.sin, x),
+    lambda x: lax.fori_loop(0, 2, lambda _, y: clip_gradient(y), x),
+]
+TRAPS = ("unused", "rule on weight", "rule on inputs", "singular")
 
 
 @dataclasses.dataclass
@@ -90,6 +120,7 @@ class Drawn:
     inputs: np.ndarray
     reset_carry: tuple | None
     options: dict
+    has_log: bool = False  # Whether the last leaf of the carry and of the outputs go unused.
 
 
 class _Writer:
@@ -209,10 +240,49 @@ def draw(seed, awkward=None):
         inputs = np.moveaxis(inputs, len(batch), 0)
         options |= {n: np.moveaxis(options[n], -1, 0) for n in ("mask", "resets") if n in options}
     options |= {"time_major": time_major, "batch_ndim": len(batch), "reverse": pick(False, True)}
-    options |= {"checkpoint_every": pick(None, None, None, 3), "padding_value": pick(0, 0, 1.5)}
+    options |= {
+        "checkpoint_every": pick(None, None, None, 3),
+        "padding_value": pick(None, None, 1.5),
+    }
     options |= {"key": jax.random.key(seed)} if has_key else {}
     fresh = tuple(pick(None, normal(w), normal(*batch, w)) for w in widths)
     return Drawn(step, params, carry, inputs, pick(None, fresh), options)
+
+
+def with_trap(drawn, trap, seed):
+    """The same cell, with one of `TRAPS` around it."""
+    rng = np.random.default_rng(seed)
+    singular, logged, rule = (
+        each[rng.integers(len(each))] for each in (SINGULAR, LOGGED, HIDDEN_RULES)
+    )
+
+    def unused(params, carry, x, *key):
+        new, y = drawn.step(params, carry[:-1], x, *key)
+        return (*new, carry[-1] + LOGGED[seed % 2](new[0])), (*y, logged(new[0]))
+
+    def rule_on_weight(params, carry, x, *key):
+        return drawn.step(params, carry, x * rule(params["gain"]), *key)
+
+    def rule_on_inputs(params, carry, x, *key):
+        x = clipped_scale(rule(x), params["gain"])
+        new, y = drawn.step(params, carry, x, *key)
+        return new, (*y, jnp.sort(x, axis=-1) + new[0][..., :1])
+
+    def not_finite_at_zero(params, carry, x, *key):
+        scaled = singular(jnp.concatenate([x, x / 2], -1) * params["gain"])[..., : x.shape[-1]]
+        return drawn.step(params, carry, scaled, *key)
+
+    step = dict(
+        zip(TRAPS, (unused, rule_on_weight, rule_on_inputs, not_finite_at_zero), strict=True)
+    )
+    drawn_with = dataclasses.replace(
+        drawn, step=step[trap], params=drawn.params | {"gain": np.float32(0.8)}
+    )
+    if trap != "unused":
+        return drawn_with
+    fresh = drawn.reset_carry and (*drawn.reset_carry, None)
+    carry = (*drawn.carry, drawn.carry[0])
+    return dataclasses.replace(drawn_with, carry=carry, reset_carry=fresh, has_log=True)
 
 
 def call(drawn, implementation, function=jax_rnn.unroll):
@@ -221,7 +291,9 @@ def call(drawn, implementation, function=jax_rnn.unroll):
     def run(params, carry, inputs, reset_carry):
         cell = functools.partial(drawn.step, params)
         options = {"reset_carry": reset_carry, "implementation": implementation, **drawn.options}
-        return function(cell, carry, inputs, **options)
+        results = function(cell, carry, inputs, **options)
+        is_cut = drawn.has_log and function is jax_rnn.unroll
+        return tuple(part[:-1] for part in results) if is_cut else results
 
     return run
 
@@ -252,5 +324,6 @@ def assert_outcome(got, expected):
 
 def check(drawn, *implementations):
     expected = outcome(drawn, "xla")()
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
     for implementation in implementations:
         assert_outcome(outcome(drawn, implementation)(), expected)

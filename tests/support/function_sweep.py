@@ -23,10 +23,11 @@ from jax_rnn._engine import rows_apart
 
 SIZE, STEPS = 10, 3  # Rows and units are as many, so an axis cannot be told by its size.
 MODULES = {"lax": lax, "jnp": jnp, "nn": nn, "linalg": jnp.linalg, "fft": jnp.fft}
-# These touch files, global settings or memory that was never written.
-LEFT_OUT = "empty empty_like fromfile load save savez set_printoptions printoptions rng_uniform"
-# Offsets and scales of the arguments. The first on which the scan is finite is used.
-DOMAINS = [(0.0, 2.5), (0.0, 0.9), (0.5, 0.4), (2.0, 0.8)]
+# These need a named axis, or touch files, global settings or memory that was never written.
+LEFT_OUT = """pbroadcast pmax pmin psum empty empty_like fromfile load save savez set_printoptions
+printoptions rng_uniform"""
+# Offsets and scales of the arguments. The first on which the scan is finite and stable is used.
+DOMAINS = [(0.0, 2.5), (0.0, 0.9), (0.5, 0.4), (2.0, 0.8), (0.0, 0.2)]
 
 
 def _whole(a):
@@ -355,18 +356,23 @@ def check(case):
 
 
 def _reference(outcome):
-    """The derivatives that the scan has, a domain on which all is finite, and its results."""
+    """The derivatives that the scan has, a domain, and the scan's results there."""
     for modes in (["jvp", "grad"], ["jvp"], []):
         run = outcome(modes)
         try:
-            for domain in DOMAINS:
-                expected = run(domain)
-                if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected)):
-                    break
-            return modes, domain, expected
+            domain = min(DOMAINS, key=functools.partial(_instability, run))
+            return modes, domain, run(domain)
         except (NotImplementedError, TypeError, ValueError):
             if not modes:
                 raise
+
+
+def _instability(run, domain):
+    """How far one rounding moves the results, if that is enough to matter."""
+    nudged = domain[0], domain[1] * (1 + 2**-23)
+    pairs = zip(*(jax.tree.leaves(run(each)) for each in (domain, nudged)), strict=True)
+    change = np.max([np.abs(a - b).max() / max(1, np.abs(a).max()) for a, b in pairs])
+    return max(np.nan_to_num(change, nan=np.inf), TOLERANCES["float32"][0] / 4)
 
 
 def _compare(got, expected):

@@ -1,0 +1,38 @@
+"""A seeded part of `function_sweep`. The soak runs all of it."""
+
+import random
+
+import function_sweep
+import jax
+import pytest
+
+from jax_rnn._compiler import understood
+from jax_rnn._tracing import nested_equations
+
+# Each version of JAX gets other functions.
+NAMES = random.Random(jax.__version__).sample(function_sweep.names(), 200)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_drawn_function_gives_the_scans_results(seed):
+    names = NAMES[seed::12]
+    cases = next(filter(None, (list(function_sweep.cases_of(name)) for name in names)))
+    function_sweep.check(random.Random(seed).choice(cases)[0])
+
+
+def test_every_parameter_of_a_translated_primitive_has_been_judged():
+    """A parameter that JAX adds only stops cells from compiling, but someone should decide that."""
+    names = [name for name in function_sweep.names() if name.startswith("lax.")]
+    names += ["jnp.asarray", "jnp.stack", "jnp.tile", "jnp.unstack"]
+    found = {}
+    for name in names:
+        for _, closed in function_sweep.cases_of(name):
+            for eqn in nested_equations(closed.jaxpr.eqns):
+                found.setdefault(eqn.primitive.name, set()).update(eqn.params)
+    translated = found.keys() & understood.PARAMETERS.keys()
+    unjudged = {
+        name: left
+        for name in translated
+        if (left := found[name] - {*understood.PARAMETERS[name], *understood.PLACEMENT})
+    }
+    assert len(translated) > 70 and not unjudged
