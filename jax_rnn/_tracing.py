@@ -145,7 +145,7 @@ def describe(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return _Same(value)
-    return type(value), value
+    return type(value).__name__, value
 
 
 def _is_on_host(value: object) -> bool:

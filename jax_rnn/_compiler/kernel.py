@@ -86,7 +86,7 @@ class CompiledKernel(Kernel[Settings]):
         shape = self.core.row_shape
 
         def run_batch(inputs: PyTree, carry: PyTree, mask: PyTree, fixed: PyTree) -> Results:
-            def cell(state: PyTree, x: PyTree, _: None) -> PyTree:
+            def cell(state: PyTree, x: PyTree, _: jax.Array | None) -> PyTree:
                 return self.core.step(Gradients(weights, x, state, fixed))
 
             steps, rules = Steps(inputs, mask), Rules()

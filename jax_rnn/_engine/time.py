@@ -128,8 +128,8 @@ def guarded_step(cell: TimedStep, carry: PyTree, step: Steps, rules: Rules) -> P
         shown_carry = jax.tree.map(_finite, carry)
     else:
         shown_carry = _filled(carry, rules.shown_carry)
-    shown = select_rows(real, (carry, x), (shown_carry, _filled(x, rules.shown_inputs)))
-    new_carry, y = cell(*shown, time)
+    shown_x = _filled(x, rules.shown_inputs)
+    new_carry, y = cell(select_rows(real, carry, shown_carry), select_rows(real, x, shown_x), time)
     return select_rows(real, (new_carry, y), (carry, _filled(y)))
 
 
