@@ -32,7 +32,7 @@ from jax_rnn._trees import (
     check_batch_axes,
 )
 from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
-from jax_rnn._watch import watching_module_state
+from jax_rnn._watch import call_watched
 
 State = TypeVar("State")
 Output = TypeVar("Output")
@@ -286,9 +286,7 @@ def _check(
 
     def step(state: PyTree, x: PyTree, number: jax.Array | None) -> tuple[PyTree, PyTree]:
         keys = [jax.random.fold_in(each, number) for each in key]  # type: ignore[arg-type]
-        with watching_module_state():
-            # The copy keeps `state` whole if the cell updates its containers in place.
-            new, y = as_pair(cell(jax.tree.map(lambda a: a, state), x, *keys), function="cell")
+        new, y = as_pair(call_watched(cell, state, x, *keys), function="cell")
         new, y = as_next_carry(new, state, function="cell"), as_arrays("y", y)
         check_batch_axes("y", y, batch_shape, "Each output of `cell` needs the batch axes first.")
         return new, y

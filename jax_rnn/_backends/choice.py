@@ -21,6 +21,7 @@ from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._spec import cell_input_sizes
 from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
 from jax_rnn._types import Implementation, PyTree
+from jax_rnn._watch import call_watched
 
 Line: TypeAlias = Callable[[], str]  # Only `explain` pays for putting it together.
 
@@ -166,7 +167,7 @@ def _behaviour(call: Call) -> Hashable:
 
     def first_steps(layers: PyTree) -> PyTree:
         carry = cell.zero_carry((rows,), dtype)
-        return [cell.step(cast_floats(params, dtype), carry, x) for params, x in layers]
+        return [call_watched(cell.step, cast_floats(p, dtype), carry, x) for p, x in layers]
 
     sizes = dict.fromkeys(cell_input_sizes(call.spec))
     types = [(cell.param_types(n), jax.ShapeDtypeStruct((rows, n), dtype)) for n in sizes]

@@ -14,7 +14,7 @@ from jax_rnn._serializable import static_spec
 from jax_rnn._spec import Spec
 from jax_rnn._trees import as_arrays, as_next_carry, as_pair, check_batch_axes
 from jax_rnn._types import PyTree, Shape
-from jax_rnn._watch import watching_module_state
+from jax_rnn._watch import call_watched
 
 InitFn: TypeAlias = Callable[[jax.Array, int, int, np.dtype], PyTree]
 CellFn: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, jax.Array]]
@@ -76,9 +76,7 @@ class CustomCell(Cell[CustomSpec]):
         return as_arrays("init_fn(...)", params)
 
     def step(self, params: PyTree, carry: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
-        with watching_module_state():
-            # The copy keeps `carry` whole if the function updates its containers in place.
-            result = self.spec.step_fn(params, jax.tree.map(lambda leaf: leaf, carry), x)
+        result = call_watched(self.spec.step_fn, params, carry, x)
         new, y = as_pair(result, function="step_fn")
         new = as_next_carry(new, carry, function="step_fn")
         if getattr(y, "shape", ())[:-1] != x.shape[:-1] or not is_float(y):

@@ -18,6 +18,7 @@ from jax_rnn._packing.layout import unpack_cell
 from jax_rnn._params import Carry
 from jax_rnn._spec import layer_spec
 from jax_rnn._types import PyTree
+from jax_rnn._watch import keeping_haiku_stream
 
 
 class Cells(NamedTuple):
@@ -203,7 +204,8 @@ def reporting(call: Call, step: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """A cell's `(carry, x)` step as the time loop calls it, with the outputs that are wanted."""
 
     def timed_step(carry: PyTree, x: PyTree, time: None) -> tuple[PyTree, PyTree]:
-        carry, y = step(carry, x)
+        with keeping_haiku_stream():  # A spec's function may call `hk.cond`.
+            carry, y = step(carry, x)
         return carry, (y, carry) if call.options.return_carries else y
 
     return timed_step

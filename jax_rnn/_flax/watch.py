@@ -5,10 +5,11 @@ module. This file holds every private name of Flax's that the library uses.
 """
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 
@@ -23,12 +24,19 @@ STEP_KEY_ADVICE = (
 )
 
 
+class Draw(NamedTuple):
+    """A step advanced a random stream."""
+
+    complaint: str  # For when the step makes noise of it.
+    rewound: Callable[[], contextlib.AbstractContextManager[object]]  # To call the step again in.
+
+
 @contextlib.contextmanager
-def watching_flax_state() -> Iterator[None]:
-    """Surrounds the call of a user's step."""
+def watching_flax_state(draws: list[Draw]) -> Iterator[None]:
+    """Surrounds the call of a user's step, and adds to `draws` if it advanced a Linen stream."""
     errors, linen = sys.modules.get("flax.errors"), sys.modules.get("flax.linen")
     try:
-        with _watching_linen(linen) if linen else contextlib.nullcontext():
+        with _watching_linen(linen, draws) if linen else contextlib.nullcontext():
             yield
     except getattr(errors, "TraceContextError", ()) as error:
         raise ValueError(
@@ -50,11 +58,7 @@ def undoing_draws(module: PyTree, trace: Callable[[], T]) -> tuple[T, bool]:
     counters: PyTree = dict(enumerate(scope.rng_counters for scope in scopes))
     before, result = _draws(counters), trace()
     after = _draws(counters)
-    for path in after:
-        place = counters
-        for key in path[:-1]:
-            place = place[key]
-        place[path[-1]] = before.get(path, 0)
+    _set_draws(counters, before)
     return result, after != before
 
 
@@ -83,13 +87,16 @@ class _Watcher:
 
 
 @contextlib.contextmanager
-def _watching_linen(linen: ModuleType) -> Iterator[None]:
+def _watching_linen(linen: ModuleType, draws: list[Draw]) -> Iterator[None]:
     watcher = _Watcher()
-    for module in getattr(getattr(linen.module, "_context", None), "module_stack", ()):
-        watcher.note(module)  # Those whose methods run the loop.
+    stack = getattr(getattr(linen.module, "_context", None), "module_stack", ())
+    running = {id(m): m for m in stack if getattr(m, "scope", None) is not None}.values()
+    for module in running:  # Those whose methods run the loop.
+        watcher.note(module)
+    names = [copy.deepcopy(_names(module)) for module in running]
     with linen.intercept_methods(watcher):
         yield
-    for root, arrays, draws in watcher.before.values():
+    for root, arrays, _ in watcher.before.values():
         known = set(map(id, arrays))
         if any(isinstance(a, jax.core.Tracer) and id(a) not in known for a in _arrays(root)):
             raise ValueError(
@@ -97,13 +104,35 @@ def _watching_linen(linen: ModuleType) -> Iterator[None]:
                 "cannot return it. Run the cell with jax_rnn.linen.RNN, or, to create its "
                 "parameters, call it once before the loop."
             )
-        if _draws(root.rng_counters) != draws:
-            raise ValueError(
-                "A Linen module drew on a random stream inside the step, so every step would have "
-                "the same dropout mask. Run the cell with jax_rnn.linen.RNN and "
-                f"split_rngs={{'params': False, 'dropout': True}}. {STEP_KEY_ADVICE}, and call "
-                "`dropout(x, rng=key)`. `nn.jit` draws on every stream, so leave it out of a step."
-            )
+
+    @contextlib.contextmanager
+    def rewound() -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for root, _, counts in watcher.before.values():
+                undo.callback(_set_draws, root.rng_counters, _draws(root.rng_counters))
+                _set_draws(root.rng_counters, counts)
+            for module, earlier in zip(running, names, strict=True):
+                undo.callback(_set_names, module, _names(module))
+                _set_names(module, earlier)
+            yield
+
+    if any(_draws(root.rng_counters) != counts for root, _, counts in watcher.before.values()):
+        complaint = (
+            "A Linen module drew on a random stream inside the step, so every step would have "
+            "the same dropout mask. Run the cell with jax_rnn.linen.RNN and "
+            f"split_rngs={{'params': False, 'dropout': True}}. {STEP_KEY_ADVICE}, and call "
+            "`dropout(x, rng=key)`."
+        )
+        draws.append(Draw(complaint, rewound))
+
+
+def _names(module: PyTree) -> PyTree:
+    """What decides the name of the next module that is built inside this one."""
+    return module._state.autoname_cursor, module.scope.reservations
+
+
+def _set_names(module: PyTree, names: PyTree) -> None:
+    module._state.autoname_cursor, module.scope.reservations = names
 
 
 def _arrays(scope: PyTree) -> list[jax.Array]:
@@ -115,3 +144,11 @@ def _draws(counters: PyTree, path: Path = ()) -> dict[Path, int]:
     if not isinstance(counters, dict):
         return {path: counters} if counters else {}
     return {p: n for key in counters for p, n in _draws(counters[key], (*path, key)).items()}
+
+
+def _set_draws(counters: PyTree, draws: dict[Path, int]) -> None:
+    for path in _draws(counters) | draws:
+        place = counters
+        for key in path[:-1]:
+            place = place[key]
+        place[path[-1]] = draws.get(path, 0)

@@ -14,7 +14,7 @@ from jax_rnn._sharding import vary_like
 from jax_rnn._spec import as_flag, as_size
 from jax_rnn._tracing import call_cached
 from jax_rnn._types import ArrayOrList, PyTree
-from jax_rnn._watch import watching_module_state
+from jax_rnn._watch import call_watched
 from jax_rnn.decoding._checks import (
     State,
     Step,
@@ -282,8 +282,7 @@ def _candidates(beam: _Hypotheses, added: Array, grows: Array, end: Array) -> Ca
 
 def _score(score_fn: ScoreFn[State], candidates: Candidates, state: State, beams: int) -> Array:
     shown = _split(candidates, beams)
-    with watching_module_state():
-        scores, log_probs = score_fn(shown, _split(state, beams)), candidates.log_probs
+    scores, log_probs = call_watched(score_fn, shown, _split(state, beams)), candidates.log_probs
     if getattr(scores, "shape", None) != shown.log_probs.shape:
         raise ValueError(
             f"`score_fn` must return one score a candidate, of shape {shown.log_probs.shape}, but "

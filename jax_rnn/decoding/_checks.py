@@ -12,7 +12,7 @@ from jax_rnn._checks import as_array
 from jax_rnn._rows import laid_out_like, split_rows_like
 from jax_rnn._trees import as_arrays, as_next_carry, as_pair, check_batch_axes
 from jax_rnn._types import PyTree
-from jax_rnn._watch import watching_module_state
+from jax_rnn._watch import call_watched
 
 State = TypeVar("State")
 Input = TypeVar("Input")
@@ -99,9 +99,7 @@ def call_step(
     A leaf that `step` passes through stays the same object.
     """
     check_function("step", step, "(state, x) -> (state, y)")
-    with watching_module_state():
-        # The copy keeps `state` whole if `step` updates its containers in place.
-        result = step(jax.tree.map(lambda leaf: leaf, state), *arguments)
+    result = call_watched(step, state, *arguments)
     new, y = as_pair(result, function="step", name="state")
     check_structure(new, state, "`step` must return (state, output) with the state's structure")
     return laid_out_like(as_next_carry(new, state, function="step", name="state"), state), y

@@ -57,9 +57,60 @@ def test_linen_dropout_that_would_repeat_is_refused(loop):
     def lifted(model):
         return loop(nn.remat(nn.Dropout)(0.5, deterministic=False))
 
-    for body in (by_hand, inline, lifted):
+    def jitted(model):
+        return loop(nn.jit(nn.Dropout)(0.5, deterministic=False))
+
+    for body in (by_hand, inline, lifted, jitted):
         with pytest.raises(ValueError, match="same dropout mask"):
             Model(body).apply({}, rngs={"dropout": KEY})
+
+
+@every_loop
+def test_a_jitted_module_without_noise_works_in_init_and_apply(loop):
+    model = Model(lambda _: loop(nn.jit(nn.Dropout)(0.5, deterministic=True)))
+    want = loop(lambda h: h)
+    assert_close(model.init_with_output(KEY)[0], want)
+    assert_close(model.apply({}, rngs={"dropout": KEY}), want)
+
+
+@pytest.mark.parametrize("name", [None, "named"])
+def test_names_and_later_draws_are_those_of_one_call_of_the_step(name):
+    def run(loop):
+        def body(model):
+            def layer(h):
+                model.make_rng("dropout")
+                return nn.jit(nn.Dense)(32, name=name)(h)
+
+            return loop(layer), nn.Dropout(0.5, deterministic=False)(H), model.make_rng("dropout")
+
+        params = {name or "JitDense_0": {"kernel": jnp.eye(32), "bias": jnp.ones(32)}}
+        *outputs, key = Model(body).apply({"params": params}, rngs={"dropout": KEY})
+        return outputs, jax.random.uniform(key)
+
+    assert_close(run(lambda layer: LOOPS["unroll"](layer)[:, 0]), run(lambda layer: layer(H)))
+
+
+def test_a_jitted_module_may_draw_with_the_key_of_the_step():
+    def body(_):
+        dropout = nn.jit(nn.Dropout)(0.5, deterministic=False)
+        return jax_rnn.unroll(lambda h, x, key: (h, dropout(h, rng=key)), H, X, key=KEY)[1]
+
+    assert len(jnp.unique(Model(body).apply({}, rngs={"dropout": KEY})[0], axis=0)) == 4
+
+
+@pytest.mark.parametrize("kind", [jax_rnn.LSTMSpec, jax_rnn.GRUSpec])
+@pytest.mark.parametrize("name", ["activation_fn", "gate_fn"])
+def test_dropout_in_a_function_of_a_spec_is_refused(kind, name):
+    def run(dropout):
+        spec = kind(3, 32, **{name: lambda h: dropout(h)})
+        return jax_rnn.rnn(spec, jax_rnn.init(KEY, kind(3, 32)), X)
+
+    with pytest.raises(ValueError, match="same dropout mask"):
+        run(nn.Dropout(0.5, deterministic=False).bind({}, rngs={"dropout": KEY}))
+    with pytest.raises(ValueError, match="An NNX module changed its state"):
+        run(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    idle = Model(lambda _: run(nn.jit(nn.Dropout)(0.5, deterministic=True)))
+    assert_close(idle.apply({}, rngs={"dropout": KEY}), run(lambda h: h))
 
 
 @every_loop
