@@ -16,7 +16,7 @@ import timing
 from contestant import gradient_of
 
 import jax_rnn
-from jax_rnn._types import Implementation
+from jax_rnn._base.types import Implementation
 
 SHAPES = ((4, 400, 16, 32), (64, 64, 64, 128), (32, 100, 64, 256))  # Rows, steps, inputs, units.
 MEASURES = ("speed-up", "memory", "compiling", "memory at 10x the steps")

@@ -16,7 +16,7 @@ from cases import STANDARD, Case
 from contestant import Apply, gradient_of, jax_runner, ours
 
 import jax_rnn
-from jax_rnn._types import Implementation
+from jax_rnn._base.types import Implementation
 
 
 def padding() -> None:

@@ -11,7 +11,7 @@ from contestant import Apply, gradient_of
 from flax import linen as nn
 
 import jax_rnn.linen
-from jax_rnn._types import PyTree
+from jax_rnn._base.types import PyTree
 
 CELLS: dict[str, Callable[[int], nn.RNNCellBase]] = {
     "GRUCell": nn.GRUCell,

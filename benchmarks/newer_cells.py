@@ -12,7 +12,7 @@ import timing
 from jax import lax
 
 import jax_rnn
-from jax_rnn._types import PyTree
+from jax_rnn._base.types import PyTree
 
 Model: TypeAlias = Callable[[PyTree, jax.Array], jax.Array]  # Over `[time, rows, features]`.
 Solver: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]

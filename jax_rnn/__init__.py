@@ -1,19 +1,19 @@
 """Fast LSTM, GRU and Elman stacks for JAX, behind one call."""
 
 from jax_rnn import cells as cells
+from jax_rnn._api.layers import explain, rnn, step
+from jax_rnn._api.linear_scan import linear_scan
+from jax_rnn._api.pack import pack
+from jax_rnn._api.unroll import explain_unroll, unroll
 from jax_rnn._backends import registration as _registration
 from jax_rnn._cells.custom import CustomSpec
 from jax_rnn._cells.lru import LRUCarry, LRUParams, LRUSpec
 from jax_rnn._cells.min_gru import MinGRUParams, MinGRUSpec
 from jax_rnn._cells.slstm import SLSTMCarry, SLSTMParams, SLSTMSpec
-from jax_rnn._flat import from_canonical, from_flat, params_size, to_canonical, to_flat
-from jax_rnn._layers import explain, rnn, step
-from jax_rnn._linear_scan import linear_scan
-from jax_rnn._pack import pack
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
-from jax_rnn._state import init, zero_carry
-from jax_rnn._unroll import explain_unroll, unroll
+from jax_rnn._weights.flat import from_canonical, from_flat, params_size, to_canonical, to_flat
+from jax_rnn._weights.trees import init, zero_carry
 
 __version__ = "0.2.0"
 

@@ -5,13 +5,13 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 
-from jax_rnn._serializable import serializable
-from jax_rnn._types import PyTree
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.types import PyTree
 
 Initializer: TypeAlias = Callable[..., jax.Array]
 
 
-@serializable
+@serializable("jax_rnn.CellParams")
 class CellParams(NamedTuple):
     """One cell's parameters, with None for what its spec lacks.
 
@@ -34,7 +34,7 @@ class CellParams(NamedTuple):
     peephole: jax.Array | None = None
 
 
-@serializable
+@serializable("jax_rnn.LSTMCarry")
 class LSTMCarry(NamedTuple):
     """An LSTM cell's state, in Flax's order.
 

@@ -1,61 +1,15 @@
 """What a network is: frozen, hashable descriptions that hold no arrays."""
 
 import dataclasses
-import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar, cast
+from typing import ClassVar, Literal, TypeVar
 
 import jax
-import numpy as np
 
-from jax_rnn._serializable import static_spec
-from jax_rnn._types import Activation
-from jax_rnn._warnings import warn
-
-
-def _concrete_scalar(name: str, value: Any) -> Any:
-    """Returns a rank-0 value as a Python scalar."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        if np.ndim(value) != 0:
-            raise ValueError(f"`{name}` must be rank 0, but has shape {np.shape(value)}.")
-        raise TypeError(
-            f"`{name}` is a tracer, but must be known while tracing. Pass a Python value, and mark "
-            "it static under `jax.jit`."
-        )
-    if isinstance(value, list | tuple) or np.ndim(value) != 0:
-        shape = np.shape(np.asarray(value, dtype=object))
-        raise ValueError(f"`{name}` must be rank 0, but has shape {shape}. Pass a single value.")
-    return value.item() if hasattr(value, "item") else value
-
-
-def as_size(name: str, value: object, *, least: int = 1) -> int:
-    """Returns an int from `least` up, or a symbolic size from `jax.export` as it is."""
-    if jax.export.is_symbolic_dim(cast(int, value)):
-        return cast(int, value)
-    value = _concrete_scalar(name, value)
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"`{name}` must be an int, but got {value!r}.")
-    if value < least:
-        raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
-    return value
-
-
-def as_flag(name: str, value: object) -> bool:
-    """Returns a Python bool."""
-    value = _concrete_scalar(name, value)
-    if not isinstance(value, int) or value not in (0, 1):
-        raise TypeError(f"`{name}` must be True or False, but got {value!r}.")
-    return bool(value)
-
-
-def as_number(name: str, value: object) -> float:
-    """Returns a finite Python float."""
-    value = _concrete_scalar(name, value)
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"`{name}` must be a number, but got {value!r}.")
-    if not math.isfinite(value):
-        raise ValueError(f"`{name}` must be finite, but got {value}.")
-    return float(value)
+from jax_rnn._base.export_names import static_spec
+from jax_rnn._base.types import Activation
+from jax_rnn._base.warnings import warn
+from jax_rnn._checks.scalars import as_flag, as_function, as_number, as_size
 
 
 def _as_clip(name: str, value: object) -> float | None:
@@ -65,15 +19,6 @@ def _as_clip(name: str, value: object) -> float | None:
     if bound <= 0:
         raise ValueError(f"`{name}` must be above 0, but got {bound}. Pass None for no clipping.")
     return bound
-
-
-def as_function(name: str, value: object) -> Activation | None:
-    if value is not None and not (callable(value) and type(value).__hash__ is not None):
-        raise TypeError(
-            f"`{name}` must be None or a hashable function such as `jax.nn.sigmoid`, "
-            f"but got {value!r}."
-        )
-    return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +126,7 @@ class GatedSpec(Spec):
         self._normalize(as_flag, "bias")
 
 
-@static_spec
+@static_spec("jax_rnn.LSTMSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LSTMSpec(GatedSpec):
     """A stack of LSTM layers, with gates in the order i, f, g, o.
@@ -232,7 +177,7 @@ class LSTMSpec(GatedSpec):
         return self.hidden_size if self.proj_size is None else self.proj_size
 
 
-@static_spec
+@static_spec("jax_rnn.GRUSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRUSpec(GatedSpec):
     """A stack of GRU layers, with gates in the order r, z, n.
@@ -266,7 +211,7 @@ class GRUSpec(GatedSpec):
         self._normalize(as_function, "gate_fn", "activation_fn")
 
 
-@static_spec
+@static_spec("jax_rnn.ElmanSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ElmanSpec(GatedSpec):
     """A stack of plain recurrent layers.

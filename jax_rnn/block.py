@@ -10,20 +10,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_array, as_float_array
+from jax_rnn._api.unroll import unroll
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.sharding import zeros_for
+from jax_rnn._base.types import Shape, StepFn
+from jax_rnn._checks.arrays import as_array, as_float_array
+from jax_rnn._checks.scalars import as_flag, as_number
 from jax_rnn._params import CellParams
-from jax_rnn._rows import at_least_float32
-from jax_rnn._serializable import serializable
-from jax_rnn._sharding import zeros_for
-from jax_rnn._spec import GRUSpec, LSTMSpec, as_flag, as_number
-from jax_rnn._types import Shape, StepFn
-from jax_rnn._unroll import unroll
+from jax_rnn._spec import GRUSpec, LSTMSpec
 from jax_rnn.cells import gru_gates, lstm_gates
 
 __all__ = ["GRUBlockOutputs", "LSTMBlockOutputs", "block_lstm", "gru_block_cell", "lstm_block_cell"]
 
 
-@serializable
+@serializable("jax_rnn.block.LSTMBlockOutputs")
 class LSTMBlockOutputs(NamedTuple):
     """All that the block LSTM computes, each `[batch, H]` or `[time, batch, H]`.
 
@@ -46,7 +47,7 @@ class LSTMBlockOutputs(NamedTuple):
     h: Array
 
 
-@serializable
+@serializable("jax_rnn.block.GRUBlockOutputs")
 class GRUBlockOutputs(NamedTuple):
     """All that the block GRU computes, each `[batch, H]`.
 

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import jax
 
-from jax_rnn._flat import from_flat, spec_of_flat, to_flat
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
+from jax_rnn._base.types import PyTree, TreeDef
 from jax_rnn._spec import Spec
-from jax_rnn._state import param_types
-from jax_rnn._types import PyTree, TreeDef
+from jax_rnn._weights.flat import from_flat, spec_of_flat, to_flat
+from jax_rnn._weights.trees import param_types
 
 if TYPE_CHECKING:
     import optax

@@ -8,9 +8,11 @@ from typing import NamedTuple, TypeAlias
 import jax
 from jax.extend import backend
 
-from jax_rnn import _tracing
 from jax_rnn._backends import table, xla
 from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._base import tracing
+from jax_rnn._base.types import Implementation, PyTree
+from jax_rnn._base.watch import call_watched
 from jax_rnn._cells.protocol import cast_floats, cell_of
 from jax_rnn._compiler.emitter import Emitter, Unsupported
 from jax_rnn._engine import layers, loop, stack
@@ -20,8 +22,6 @@ from jax_rnn._engine.loop import Arrays, Loop, RunLoop
 from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._spec import cell_input_sizes
 from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
-from jax_rnn._types import Implementation, PyTree
-from jax_rnn._watch import call_watched
 
 Line: TypeAlias = Callable[[], str]  # Only `explain` pays for putting it together.
 
@@ -171,7 +171,7 @@ def _behaviour(call: Call) -> Hashable:
 
     sizes = dict.fromkeys(cell_input_sizes(call.spec))
     types = [(cell.param_types(n), jax.ShapeDtypeStruct((rows, n), dtype)) for n in sizes]
-    return _tracing.fingerprint(first_steps, types)
+    return tracing.fingerprint(first_steps, types)
 
 
 def _run_stack(

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends import xla
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import PyTree
 from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._engine import layers
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
-from jax_rnn._flat import from_flat, params_size
 from jax_rnn._params import Carry, Params
-from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec
-from jax_rnn._state import build_carry
 from jax_rnn._transforms import autodiff
 from jax_rnn._transforms.kernel import Kernel, Operands, Results
-from jax_rnn._types import PyTree
+from jax_rnn._weights.flat import from_flat, params_size
+from jax_rnn._weights.trees import build_carry
 
 
 class LayerKernel(Kernel[Call]):

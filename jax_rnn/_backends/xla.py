@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.types import Activation, PyTree
 from jax_rnn._cells.protocol import Linear, add_bias, plain_linear
 from jax_rnn._engine import layers
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.time import Rules, Steps, guarded_step, padded, scan_steps
-from jax_rnn._types import Activation, PyTree
 
 # A step reads all the weights, and its gradient rewrites them all. With so many units for each row,
 # that costs more than keeping every step's sums for one large product outside the loop.

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells.gated import gated_cell
-from jax_rnn._checks import as_features, as_float_array, is_float
-from jax_rnn._named import as_named
+from jax_rnn._checks.arrays import as_features, as_float_array, is_float
+from jax_rnn._checks.named import as_named
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import GatedSpec
-from jax_rnn._types import PyTree, Shape
 
 
 def check_kind(spec: object, kind: type) -> None:

@@ -8,20 +8,20 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
+from jax_rnn._base.export_names import static_spec
+from jax_rnn._base.types import PyTree, Shape
+from jax_rnn._base.watch import call_watched
 from jax_rnn._cells.protocol import Cell, register
-from jax_rnn._checks import is_float
-from jax_rnn._serializable import static_spec
+from jax_rnn._checks.arrays import is_float
+from jax_rnn._checks.trees import as_arrays, as_next_carry, as_pair, check_batch_axes
 from jax_rnn._spec import Spec
-from jax_rnn._trees import as_arrays, as_next_carry, as_pair, check_batch_axes
-from jax_rnn._types import PyTree, Shape
-from jax_rnn._watch import call_watched
 
 InitFn: TypeAlias = Callable[[jax.Array, int, int, np.dtype], PyTree]
 CellFn: TypeAlias = Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, jax.Array]]
 CarryFn: TypeAlias = Callable[[Shape, int, np.dtype], PyTree]
 
 
-@static_spec
+@static_spec("jax_rnn.custom.CustomSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CustomSpec(Spec):
     """A stack of a cell of your own. It goes wherever the built-in specs go.

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.types import StepFn
 from jax_rnn._cells.gated import GatedCell, Wiring
 from jax_rnn._cells.protocol import register
 from jax_rnn._spec import ElmanSpec
-from jax_rnn._types import StepFn
 
 
 @register(ElmanSpec)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import initializers
 
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import Activation, PyTree, Shape, StepFn
 from jax_rnn._cells.protocol import Cell, Linear, all_zeros, cell_of
-from jax_rnn._checks import as_float_array, check_initializer
-from jax_rnn._packing.balance import BalancedMatrix
+from jax_rnn._checks.arrays import as_float_array, check_initializer
 from jax_rnn._params import CellParams, Initializer, LSTMCarry
-from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import GatedSpec
-from jax_rnn._types import Activation, PyTree, Shape, StepFn
+from jax_rnn._weights.balance import BalancedMatrix
 
 GatedSpecT = TypeVar("GatedSpecT", bound=GatedSpec)
 

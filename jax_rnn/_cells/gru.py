@@ -6,14 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.types import StepFn
 from jax_rnn._cells.gated import GatedCell, Wiring
 from jax_rnn._cells.protocol import register
-from jax_rnn._serializable import serializable
 from jax_rnn._spec import GRUSpec
-from jax_rnn._types import StepFn
 
 
-@serializable
+@serializable("jax_rnn.gru.GRUGates")
 class GRUGates(NamedTuple):
     """All that a GRU step computes: its gates, the candidate and the new `h`."""
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.types import Activation
 from jax_rnn._cells.gated import GatedCell, Wiring, take_rows
 from jax_rnn._cells.protocol import add_bias, cell_of
-from jax_rnn._checks import as_float_array, as_float_dtype
-from jax_rnn._serializable import serializable
+from jax_rnn._checks.arrays import as_float_array, as_float_dtype
 from jax_rnn._spec import Spec, check_spec
-from jax_rnn._types import Activation
 
 
-@serializable
+@serializable("jax_rnn.layer_norm.LayerNormParams")
 class LayerNormParams(NamedTuple):
     """What layer normalization adds to one cell. The products' shifts are `b_ih` and `b_hh`.
 

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.export_names import serializable, static_spec
+from jax_rnn._base.types import PyTree, Shape, StepFn
 from jax_rnn._cells.protocol import Linear, SplitCell, all_zeros, register
-from jax_rnn._serializable import serializable, static_spec
-from jax_rnn._spec import Spec, as_number, as_size
-from jax_rnn._types import PyTree, Shape, StepFn
+from jax_rnn._checks.scalars import as_number, as_size
+from jax_rnn._spec import Spec
 
 
-@static_spec
+@static_spec("jax_rnn.lru.LRUSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LRUSpec(Spec):
     """A stack of linear recurrent units: `s' = λ s + γ B x` and `y = Re(C s') + D x`.
@@ -56,7 +57,7 @@ class LRUSpec(Spec):
             raise ValueError(f"`max_phase` must be above 0, but got {self.max_phase}.")
 
 
-@serializable
+@serializable("jax_rnn.lru.LRUParams")
 class LRUParams(NamedTuple):
     """One LRU cell's parameters, all real. N is the size of the state, and H that of the output.
 
@@ -81,7 +82,7 @@ class LRUParams(NamedTuple):
     d: jax.Array
 
 
-@serializable
+@serializable("jax_rnn.lru.LRUCarry")
 class LRUCarry(NamedTuple):
     """An LRU cell's complex state.
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.types import Activation, PyTree, Shape, StepFn
 from jax_rnn._cells.gated import GatedCell, Wiring, clip
 from jax_rnn._cells.protocol import register
-from jax_rnn._named import as_named
+from jax_rnn._checks.named import as_named
 from jax_rnn._params import LSTMCarry
-from jax_rnn._serializable import serializable
 from jax_rnn._spec import LSTMSpec
-from jax_rnn._types import Activation, PyTree, Shape, StepFn
 
 
-@serializable
+@serializable("jax_rnn.lstm.LSTMGates")
 class LSTMGates(NamedTuple):
     """All that an LSTM step computes: its gates, the new `c`, `tanh(c)` and the unprojected `h`."""
 

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.export_names import serializable, static_spec
+from jax_rnn._base.types import PyTree, StepFn
 from jax_rnn._cells.protocol import Linear, SplitCell, register
-from jax_rnn._serializable import serializable, static_spec
-from jax_rnn._spec import Spec, as_flag
-from jax_rnn._types import PyTree, StepFn
+from jax_rnn._checks.scalars import as_flag
+from jax_rnn._spec import Spec
 
 
-@static_spec
+@static_spec("jax_rnn.min_gru.MinGRUSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MinGRUSpec(Spec):
     """A stack of minGRU layers: `h' = (1 - z) h + z n`, where `z` and `n` depend on `x` alone.
@@ -41,7 +42,7 @@ class MinGRUSpec(Spec):
         self._normalize(as_flag, "bias", "positive")
 
 
-@serializable
+@serializable("jax_rnn.min_gru.MinGRUParams")
 class MinGRUParams(NamedTuple):
     """One minGRU cell's parameters. The gate `z` has the first H rows, and the candidate the rest.
 

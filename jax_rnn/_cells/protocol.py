@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._checks import is_float
+from jax_rnn._base.types import Activation, PyTree, Shape, StepFn
+from jax_rnn._checks.arrays import is_float
+from jax_rnn._checks.trees import as_tree_like
 from jax_rnn._params import Initializer
 from jax_rnn._spec import Spec, SpecT
-from jax_rnn._trees import as_tree_like
-from jax_rnn._types import Activation, PyTree, Shape, StepFn
 
 # Given an `[out, in]` matrix and a bias or None, returns `v -> v W^T + b`.
 Linear: TypeAlias = Callable[[jax.Array, jax.Array | None], Activation]

@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax_rnn import _compat
+from jax_rnn._base import compat
+from jax_rnn._base.rounding import Narrow, rounded
+from jax_rnn._base.tracing import nested_equations
+from jax_rnn._base.types import Activation, PyTree, StepFn
 from jax_rnn._cells.gated import GatedCell
 from jax_rnn._cells.protocol import Cell, Linear
 from jax_rnn._cells.varied import VariedCell
-from jax_rnn._checks import is_float
-from jax_rnn._packing.balance import BalancedMatrix
-from jax_rnn._packing.rounding import Narrow, rounded
-from jax_rnn._tracing import nested_equations
-from jax_rnn._types import Activation, PyTree, StepFn
+from jax_rnn._checks.arrays import is_float
+from jax_rnn._weights.balance import BalancedMatrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _run_rounded(closed: core.ClosedJaxpr, arguments: Sequence[jax.Array]) -> li
         if any(each.primitive is lax.dot_general_p for each in inner):
             results = _run_rounded(eqn.params["jaxpr"], values)
         else:
-            results = _compat.bind(eqn, values)
+            results = compat.bind(eqn, values)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 

@@ -9,18 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.export_names import serializable, static_spec
+from jax_rnn._base.types import Activation, PyTree, Shape, StepFn
 from jax_rnn._cells.gated import clip
 from jax_rnn._cells.protocol import Linear, SplitCell, all_zeros, register
-from jax_rnn._serializable import serializable, static_spec
-from jax_rnn._spec import Spec, as_flag, as_size
-from jax_rnn._types import Activation, PyTree, Shape, StepFn
+from jax_rnn._checks.scalars import as_flag, as_size
+from jax_rnn._spec import Spec
 
 # Where `n` is 0, only the input gate divides the stored `c`, and a small one would overflow it.
 # This bounds both that gain and its product with `c`.
 _MOST_GAIN = 1000.0
 
 
-@static_spec
+@static_spec("jax_rnn.slstm.SLSTMSpec")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SLSTMSpec(Spec):
     """A stack of the xLSTM paper's sLSTM cells, with gates in the order i, f, z, o.
@@ -58,7 +59,7 @@ class SLSTMSpec(Spec):
             )
 
 
-@serializable
+@serializable("jax_rnn.slstm.SLSTMParams")
 class SLSTMParams(NamedTuple):
     """One sLSTM cell's parameters. Four gates of H units are stacked on the rows: i, f, z, o.
 
@@ -73,7 +74,7 @@ class SLSTMParams(NamedTuple):
     b_ih: jax.Array | None = None
 
 
-@serializable
+@serializable("jax_rnn.slstm.SLSTMCarry")
 class SLSTMCarry(NamedTuple):
     """An sLSTM cell's state. Each array is `[*batch, hidden_size]`.
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.types import Activation, PyTree, StepFn
 from jax_rnn._cells.gated import GatedCell, Wiring
 from jax_rnn._cells.layer_norm import LayerNormParams, NormalizedWiring
 from jax_rnn._cells.protocol import Cell, Linear
 from jax_rnn._params import CellParams
-from jax_rnn._types import Activation, PyTree, StepFn
 
 
 class VariedParams(NamedTuple):

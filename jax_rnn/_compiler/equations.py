@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jax_rnn import _compat, _custom_rules, _tracing
+from jax_rnn._base import compat, custom_rules, tracing
+from jax_rnn._base.sharding import vary_like
 from jax_rnn._compiler import indices
 from jax_rnn._engine.devices import SAME_ON_EACH_PLATFORM
-from jax_rnn._sharding import vary_like
 from jax_rnn._transforms import autodiff
 
 
@@ -53,12 +53,12 @@ class Equation:
     @property
     def has_rule(self) -> bool:
         """Whether it is a call with a custom derivative."""
-        return _custom_rules.has_rule(self.eqn)
+        return custom_rules.has_rule(self.eqn)
 
     @functools.cached_property
     def acts_at_each_step(self) -> bool:
         """Whether it may hold a rule that is not linear, and so must run just where it stands."""
-        return _custom_rules.may_be_nonlinear(self.eqn)
+        return custom_rules.may_be_nonlinear(self.eqn)
 
     def describe(self) -> str:
         """The operation and its line, for a message."""
@@ -68,7 +68,7 @@ class Equation:
     def run(self, *arguments: jax.Array) -> list[jax.Array]:
         """Binds it again, as if from the user's line."""
         with source_info_util.user_context(self.source.traceback):
-            return _compat.bind(self.eqn, arguments if self.has_rule else self._all(arguments))
+            return compat.bind(self.eqn, arguments if self.has_rule else self._all(arguments))
 
     def run_anywhere(self, *arguments: jax.Array) -> list[jax.Array]:
         """Binds it with no regard for the mesh that it was traced on."""
@@ -117,16 +117,16 @@ def flatten(
 
         def read(atom: Any) -> Var:
             if isinstance(atom, core.Literal):
-                value = np.asarray(atom.val, _compat.type_of(atom.aval).dtype)
+                value = np.asarray(atom.val, compat.type_of(atom.aval).dtype)
                 return literals.setdefault((atom.aval, value.tobytes()), Var(atom.aval, value))
             return known[atom]
 
-        is_users = outer is None or not _compat.is_from_jax(jaxpr.debug_info)
+        is_users = outer is None or not compat.is_from_jax(jaxpr.debug_info)
         for eqn in jaxpr.eqns:
             inputs, place = list(map(read, eqn.invars)), eqn.source_info if is_users else outer
             if (inner := _inner_jaxpr(eqn, keep_rules)) is not None:
                 outputs = call(inner, inputs[1:] if eqn.primitive.name == "cond" else inputs, place)
-            elif keep_rules and (lifted := _custom_rules.with_closure_as_operands(eqn))[1]:
+            elif keep_rules and (lifted := custom_rules.with_closure_as_operands(eqn))[1]:
                 closure = [Var(jax.typeof(array), array) for array in lifted[1]]
                 outputs = call(lifted[0], closure + inputs, place)
             else:
@@ -139,11 +139,11 @@ def flatten(
 
 
 def _inner_jaxpr(eqn: Any, keep_rules: bool) -> Any:
-    if _custom_rules.has_rule(eqn):
+    if custom_rules.has_rule(eqn):
         return None if keep_rules else eqn.params["call_jaxpr"]
     if eqn.primitive.name == "cond" and _is_same_on_each_platform(eqn):
         return eqn.params["branches"][-1]
-    return _compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
+    return compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
 
 
 def _is_same_on_each_platform(cond: Any) -> bool:
@@ -161,7 +161,7 @@ def without_repeats(
     same: dict[Var, Var] = {}
     for equation in equations:
         inputs = [same.get(var, var) for var in equation.inputs]
-        what = _tracing.describe([*equation.params.items(), *equation.indices.items()])
+        what = tracing.describe([*equation.params.items(), *equation.indices.items()])
         is_alone = equation.has_rule or equation.acts_at_each_step
         key = equation if is_alone else (equation.name, what, *inputs)
         first = firsts.setdefault(key, dataclasses.replace(equation, inputs=inputs))

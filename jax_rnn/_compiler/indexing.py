@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation, stock_equation
 from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value, with_ones
 from jax_rnn._compiler.shared import Shared
-from jax_rnn._types import Shape
 
 
 class _Windows(NamedTuple):

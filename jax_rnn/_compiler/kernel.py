@@ -10,6 +10,8 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.types import Implementation, PyTree
 from jax_rnn._compiler import passes
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.graph import Node
@@ -18,11 +20,9 @@ from jax_rnn._compiler.shared import evaluator
 from jax_rnn._compiler.split import Abilities
 from jax_rnn._engine import loop, padding
 from jax_rnn._engine.time import Rules, Steps, scan_steps
-from jax_rnn._sharding import vary_like
 from jax_rnn._transforms import groups
 from jax_rnn._transforms.flow import Flow, Leaf
 from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
-from jax_rnn._types import Implementation, PyTree
 
 
 class Settings(NamedTuple):

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rnn import _compat, _custom_rules, _tracing
+from jax_rnn._base import compat, custom_rules, tracing
+from jax_rnn._base.types import Shape
+from jax_rnn._checks.trees import is_key
 from jax_rnn._compiler import equations
 from jax_rnn._compiler.equations import Equation, Var
 from jax_rnn._compiler.rows import Axes
 from jax_rnn._engine.time import move_axis
-from jax_rnn._trees import is_key
-from jax_rnn._types import Shape
 
 # A variable's values at all steps, and which of their axes is time.
 Timed: TypeAlias = dict[Var, tuple[jax.Array, int]]
@@ -117,8 +117,8 @@ def _is_mappable(equation: Equation, constants: Collection[Var]) -> bool:
         return False
     return not any(
         eqn.primitive.name in _UNMAPPABLE
-        or _custom_rules.is_unknown(eqn)
+        or custom_rules.is_unknown(eqn)
         or any(is_rbg(var.aval) for var in eqn.invars)
-        or not _compat.has_batching_rule(eqn)
-        for eqn in _tracing.nested_equations([equation.eqn])
+        or not compat.has_batching_rule(eqn)
+        for eqn in tracing.nested_equations([equation.eqn])
     )

@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jax_rnn._base.tracing import has_tracers
+from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._compiler import equations, rules
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Var, stock_equation
@@ -16,10 +18,8 @@ from jax_rnn._compiler.graph import Graph, Node, Ref, ordered
 from jax_rnn._compiler.rows import Builder, Rows, Value
 from jax_rnn._compiler.shared import Shared, in_order
 from jax_rnn._compiler.split import Abilities
-from jax_rnn._tracing import has_tracers
 from jax_rnn._transforms.flow import Flow
 from jax_rnn._transforms.kernel import Gradients, Results
-from jax_rnn._types import PyTree, Shape
 
 T = TypeVar("T")
 

@@ -10,8 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rnn import _compat, _custom_rules
-from jax_rnn._checks import is_float
+from jax_rnn._base import compat, custom_rules
+from jax_rnn._base.sharding import (
+    explicit_axes,
+    type_without_axis,
+    vary_like,
+    with_rows_placed_like,
+)
+from jax_rnn._base.tracing import nested_equations
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.arrays import is_float
 from jax_rnn._compiler import equations
 from jax_rnn._compiler.emitter import Compiled, Emitter, Unsupported
 from jax_rnn._compiler.equations import Equation, Var, free_vars
@@ -24,12 +32,9 @@ from jax_rnn._engine import loop as loops
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import guarded_step, move_axis, padded
-from jax_rnn._sharding import explicit_axes, laid_out_like, type_without_axis, vary_like
-from jax_rnn._tracing import nested_equations
 from jax_rnn._transforms import autodiff
 from jax_rnn._transforms.flow import Flow, Leaf
 from jax_rnn._transforms.kernel import Gradients, Operands
-from jax_rnn._types import PyTree
 
 # What work outside the loop may hold at once, beside as much again as the inputs and outputs take.
 # Past that the loop runs in chunks. docs/custom-cells.md states it.
@@ -56,7 +61,7 @@ class Compiler(Emitter):
         shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
         if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
             raise Unsupported("the compiler takes no symbolic sizes")
-        if loop.cell.jaxpr.effects or _custom_rules.has_effects(loop.cell.jaxpr.eqns):
+        if loop.cell.jaxpr.effects or custom_rules.has_effects(loop.cell.jaxpr.eqns):
             raise Unsupported(
                 "the cell or one of its custom rules has effects, such as `debug.print`, which "
                 "must run in order"
@@ -230,7 +235,7 @@ class _Plan:
         mask = arrays.steps.real if self.skips else None
         mask = None if mask is None else mask.reshape(-1, mask.shape[-1])
         carry, fixed = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (carry, fixed))
-        inputs, carry, mask, fixed = laid_out_like(
+        inputs, carry, mask, fixed = with_rows_placed_like(
             (list(map(layout.joined, inputs)), carry, mask, fixed), jax.lax.stop_gradient(carry[0])
         )
         static = loop.implementation, loop.precision, loop.backward, loop.time_major
@@ -261,7 +266,7 @@ class _Plan:
         crossing = {*parts.streams, *parts.results, *self._late_vars()} & parts.timed
         outside = (*parts.before, *parts.after)
         inside = [size(set(equation.outputs) - ends - crossing) for equation in outside]
-        inner = (jaxpr for e in outside for jaxpr in _compat.jaxprs_in_params(e.params))
+        inner = (jaxpr for e in outside for jaxpr in compat.jaxprs_in_params(e.params))
         inside += [size(eqn.outvars) for jaxpr in inner for eqn in nested_equations(jaxpr.eqns)]
         held = size(crossing - ends) + 2 * max(inside, default=0)
         held += self.kernel.bytes_held() * math.prod(self.loop.batch_shape)

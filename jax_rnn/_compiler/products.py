@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation, stock_equation
 from jax_rnn._compiler.graph import Ref
 from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value
 from jax_rnn._compiler.shared import Matrix, Shared
-from jax_rnn._types import Shape
 
 # A matrix that serves several vectors of a row is held once for each, and so is its gradient.
 _MOST_COPIED_WEIGHTS = 2**20

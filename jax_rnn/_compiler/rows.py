@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation
 from jax_rnn._compiler.graph import MOST_COLUMNS, Graph, Node, Op, Ref
 from jax_rnn._compiler.shared import Shared
-from jax_rnn._types import Shape
 
 _MOST_PIECES = 8  # An elementwise operation on a view of more pieces gathers them first.
 

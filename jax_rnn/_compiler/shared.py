@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._types import Shape
+from jax_rnn._base.types import Shape
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn import _compat
+from jax_rnn._base import compat
+from jax_rnn._base.types import Shape
 from jax_rnn._compiler import equations, rules, understood
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.equations import Equation, Var, free_vars, needed_for
 from jax_rnn._compiler.rows import Axes, Builder, Rows, Value
 from jax_rnn._compiler.shared import Shared
-from jax_rnn._types import Shape
 
 # A matrix that only the outputs need, and that is larger than this, is left to XLA: the interpreter
 # would hold a copy of it and of its gradient for each thread.
@@ -119,7 +119,7 @@ class _Sorter:
         if any(self.level(v) == _Level.CARRY and self._is_opaque(v) for v in equation.inputs):
             raise Unsupported("it follows an operation that cannot be compiled")
         # A kernel's operands all vary alike, and a rule holds only for the types that it was given.
-        varying = {_compat.varying_axes(var.aval) for var in self._arrays(equation)}
+        varying = {compat.varying_axes(var.aval) for var in self._arrays(equation)}
         if equation.has_rule and varying - {self.varying}:
             raise Unsupported(f"{equation.describe()} takes an array that devices share")
         if equation.name in understood.ELEMENTWISE:
@@ -161,7 +161,7 @@ def split(
 
     `carry` and `inputs` have the batch axes first. `unbatched` also change from step to step.
     """
-    varying = (_compat.varying_axes(var.aval) for var in (*carry, *free_vars(steps)))
+    varying = (compat.varying_axes(var.aval) for var in (*carry, *free_vars(steps)))
     sorter = _Sorter(batch_shape, abilities, frozenset().union(*varying))
     sorter.levels.update(dict.fromkeys(unbatched, _Level.INPUT))
     for var in carry:

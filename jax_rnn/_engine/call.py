@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_rnn._base.rounding import Narrow
+from jax_rnn._base.types import Implementation, Shape
 from jax_rnn._cells import Cell, cell_of
 from jax_rnn._cells.gated import GatedCell
 from jax_rnn._cells.layer_norm import LayerNormParams
 from jax_rnn._cells.rounded import with_rounded_products
 from jax_rnn._cells.varied import VariedCell
-from jax_rnn._packing.rounding import Narrow
 from jax_rnn._params import Carry, StackParams
 from jax_rnn._spec import Spec
-from jax_rnn._types import Implementation, Shape
 
 
 @dataclasses.dataclass(frozen=True)

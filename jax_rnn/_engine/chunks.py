@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rnn._base.sharding import explicit_axes, laid_out_as, vary_like
+from jax_rnn._base.types import PyTree
 from jax_rnn._engine.time import move_axis
-from jax_rnn._sharding import explicit_axes, laid_out_as, vary_like
-from jax_rnn._types import PyTree
 
 
 class Direction(NamedTuple):

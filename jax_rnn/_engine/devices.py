@@ -8,9 +8,9 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, reshard
 
-from jax_rnn import _compat
-from jax_rnn._sharding import explicit_axes
-from jax_rnn._types import PyTree
+from jax_rnn._base import compat
+from jax_rnn._base.sharding import explicit_axes
+from jax_rnn._base.types import PyTree
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def with_rows_in_place(
     )
     rows = reshard(rows, NamedSharding(mesh, of_rows))
     axes = mesh.explicit_axes
-    if _compat.mesh_axes_of_vmap():  # `shard_map` cannot take those, so XLA splits the call.
+    if compat.mesh_axes_of_vmap():  # `shard_map` cannot take those, so XLA splits the call.
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(run, axes=axes, out_sharding=of_rows)(weights, rows)
     if mesh.manual_axes:  # JAX cannot pass residuals between two nested `shard_map`s.

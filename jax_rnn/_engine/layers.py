@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.types import PyTree
+from jax_rnn._base.watch import keeping_haiku_stream
 from jax_rnn._cells.varied import VariedParams
 from jax_rnn._engine import chunks, noise
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.time import Rules, Steps
-from jax_rnn._flat import from_flat
-from jax_rnn._packing.layout import unpack_cell
 from jax_rnn._params import Carry
 from jax_rnn._spec import layer_spec
-from jax_rnn._types import PyTree
-from jax_rnn._watch import keeping_haiku_stream
+from jax_rnn._weights.flat import from_flat
+from jax_rnn._weights.packed import unpack_cell
 
 
 class Cells(NamedTuple):

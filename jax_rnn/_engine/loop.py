@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_rnn._base.rounding import Narrow
+from jax_rnn._base.sharding import type_without_axis, vary_like, zeros_with_axis
+from jax_rnn._base.tracing import Traced, trace
+from jax_rnn._base.types import Implementation, PyTree, Shape
 from jax_rnn._engine import chunks, padding
 from jax_rnn._engine.time import Rules, Steps, TimedStep, scan_steps
-from jax_rnn._packing.rounding import Narrow
-from jax_rnn._sharding import type_without_axis, vary_like, zeros_with_axis
-from jax_rnn._tracing import Traced, trace
-from jax_rnn._types import Implementation, PyTree, Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells import cell_of
 from jax_rnn._engine.call import Call
-from jax_rnn._rows import at_least_float32
-from jax_rnn._types import PyTree, Shape
 
 
 class Noise(NamedTuple):

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rnn import _compat
+from jax_rnn._base import compat
+from jax_rnn._base.tracing import Traced, trace
+from jax_rnn._base.types import PyTree, Shape
+from jax_rnn._checks.trees import is_key
 from jax_rnn._engine import rows_apart
 from jax_rnn._engine.time import Rules, Steps, restarted, select_rows
-from jax_rnn._tracing import Traced, trace
-from jax_rnn._trees import is_key
-from jax_rnn._types import PyTree, Shape
 
 
 class Needs(NamedTuple):
@@ -96,7 +96,7 @@ def call_for_rows(
     If it may mix the rows, it is given `shown` for those. Otherwise it is given each row's
     arguments of an `earlier` real call, or without those, a real row's.
     """
-    if _compat.is_on("jax_disable_jit") and not _compat.is_transforming():
+    if compat.is_on("jax_disable_jit") and not compat.is_transforming():
         return function(select_rows(real, arguments, shown))
     traced, constants = trace(function, arguments)
     needs = needs_of(traced, [True] * len(jax.tree.leaves(arguments)), real.shape)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend import core
 
-from jax_rnn import _compat, _custom_rules
+from jax_rnn._base import compat, custom_rules
+from jax_rnn._base.types import Shape
 from jax_rnn._transforms import autodiff
-from jax_rnn._types import Shape
 
 
 class _Place(NamedTuple):
@@ -92,11 +92,11 @@ class _Walk:
 
     def _equation(self, eqn: Any, operands: list[_Rows]) -> list[_Rows]:
         name, params = eqn.primitive.name, eqn.params
-        if (inner := _compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)) is not None:
+        if (inner := compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)) is not None:
             return self.jaxpr(inner, operands)
         if name not in _SAFE_AT_ZERO and not (name == "div" and not operands[1]):
             self.is_safe_at_zero = False
-        if _custom_rules.has_rule(eqn):
+        if custom_rules.has_rule(eqn):
             return self.jaxpr(params["call_jaxpr"], operands)
         if name == "cond" and not operands[0]:
             branches = [self.jaxpr(branch, operands[1:]) for branch in params["branches"]]
@@ -133,7 +133,7 @@ class _Walk:
             carry = grown
 
     def _scan(self, eqn: Any, operands: list[_Rows]) -> list[_Rows]:
-        constants, carried = _compat.scan_operand_counts(eqn)
+        constants, carried = compat.scan_operand_counts(eqn)
         end = constants + carried
         slices = [_moved(rows, lambda axis: axis - 1 if axis else None) for rows in operands[end:]]
         body = eqn.params["jaxpr"]

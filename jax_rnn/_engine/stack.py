@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.types import PyTree
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.protocol import cast_floats
+from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._engine import layers, noise, time
 from jax_rnn._engine.call import Arguments, Call
 from jax_rnn._engine.devices import on_each_platform, with_rows_in_place
 from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
-from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._params import Carry
-from jax_rnn._rows import at_least_float32
-from jax_rnn._sharding import vary_like
 from jax_rnn._spec import runs_backward
-from jax_rnn._types import PyTree
 
 
 class _Rows(NamedTuple):

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rnn._sharding import vary_like
-from jax_rnn._trees import is_key
-from jax_rnn._types import PyTree
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.trees import is_key
 
 # `(carry, x, time) -> (carry, y)`.
 TimedStep: TypeAlias = Callable[[PyTree, PyTree, jax.Array | None], tuple[PyTree, PyTree]]

@@ -10,27 +10,27 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_rnn._api.layers import rnn
+from jax_rnn._api.pack import check_product_dtype
+from jax_rnn._api.unroll import unroll
 from jax_rnn._backends.choice import check_implementation
+from jax_rnn._base.rounding import Narrow
+from jax_rnn._base.tracing import trace
+from jax_rnn._base.types import Implementation, PyTree, Shape, StepFn
 from jax_rnn._cells.protocol import cast_floats
-from jax_rnn._checks import as_flags, as_interval, as_lengths
+from jax_rnn._checks.arrays import as_flags, as_lengths
+from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
+from jax_rnn._checks.named import as_named, is_named, named_like
+from jax_rnn._checks.scalars import as_flag, as_interval
+from jax_rnn._checks.trees import as_arrays, as_next_carry, as_pair, as_reset_carry, is_key
 from jax_rnn._engine import padding, time
 from jax_rnn._engine.padding import Needs
 from jax_rnn._engine.time import Rules, Steps
-from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._flax.batch_axes import BatchAxes
 from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps, override
 from jax_rnn._flax.stock import Fused
 from jax_rnn._flax.stored import completed
-from jax_rnn._layers import rnn
-from jax_rnn._named import as_named, is_named, named_like
-from jax_rnn._pack import check_product_dtype
-from jax_rnn._packing.rounding import Narrow
 from jax_rnn._params import LSTMCarry
-from jax_rnn._spec import as_flag
-from jax_rnn._tracing import trace
-from jax_rnn._trees import as_arrays, as_next_carry, as_pair, as_reset_carry, is_key
-from jax_rnn._types import Implementation, PyTree, Shape, StepFn
-from jax_rnn._unroll import unroll
 
 RNNResult: TypeAlias = PyTree | tuple[PyTree, PyTree]
 ScanBody: TypeAlias = Callable[[StepFn, PyTree, Steps], tuple[PyTree, PyTree]]

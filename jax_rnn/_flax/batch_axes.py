@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jax_rnn._types import PyTree, Shape, StepFn, TreeDef
+from jax_rnn._base.types import PyTree, Shape, StepFn, TreeDef
 
 # For each leaf, its shape for the other batch, or None if the cell did not show that.
 Shapes: TypeAlias = list[Shape | None]

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import jax
 
-from jax_rnn._checks import check_initializer
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.arrays import check_initializer
 from jax_rnn._params import Initializer
-from jax_rnn._types import PyTree
 
 AxisNames: TypeAlias = Sequence[str | tuple[str, ...] | None]
 Box: TypeAlias = Callable[[jax.Array], PyTree]  # Puts Flax's metadata around a stored array.

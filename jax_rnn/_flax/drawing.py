@@ -6,15 +6,15 @@ from collections.abc import Mapping
 import jax
 from jax.typing import DTypeLike
 
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells.gated import DEFAULT_INITIALIZERS
-from jax_rnn._checks import as_float_dtype, as_key, check_initializer, is_float
+from jax_rnn._checks.arrays import as_float_dtype, as_key, check_initializer, is_float
 from jax_rnn._flax.boxes import AxisNames, Box, Boxing, transposed
 from jax_rnn._flax.stored import Layout, Stored, paths_of, widened
 from jax_rnn._params import Carry, Initializer
-from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec
-from jax_rnn._state import init, param_types, zero_carry
-from jax_rnn._types import PyTree, Shape
+from jax_rnn._weights.trees import init, param_types, zero_carry
 
 KERNEL_INIT = DEFAULT_INITIALIZERS["kernel_init"]
 RECURRENT_KERNEL_INIT = DEFAULT_INITIALIZERS["recurrent_kernel_init"]

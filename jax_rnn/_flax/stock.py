@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import is_float
+from jax_rnn._base.types import Activation
+from jax_rnn._checks.arrays import is_float
 from jax_rnn._params import CellParams, StackParams
 from jax_rnn._spec import GRUSpec, LSTMSpec, Spec
-from jax_rnn._types import Activation
 
 
 class Dense(NamedTuple):

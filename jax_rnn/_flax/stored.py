@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.layer_norm import LayerNormParams, check_layer_norm, init_layer_norm
-from jax_rnn._checks import is_float
-from jax_rnn._flat import to_flat
-from jax_rnn._named import named_like
+from jax_rnn._checks.arrays import is_float
+from jax_rnn._checks.named import named_like
+from jax_rnn._checks.trees import as_reset_carry
 from jax_rnn._params import Carry, CellParams, StackParams
-from jax_rnn._rows import at_least_float32
 from jax_rnn._spec import Spec
-from jax_rnn._state import check_cell_count, param_types, zero_carry
-from jax_rnn._trees import as_reset_carry
-from jax_rnn._types import PyTree, Shape
+from jax_rnn._weights.flat import to_flat
+from jax_rnn._weights.trees import check_cell_count, param_types, zero_carry
 
 Stored: TypeAlias = Mapping[str, PyTree]
 Path: TypeAlias = tuple[str, ...]

@@ -18,8 +18,8 @@ import jax
 from jax import lax
 from jax.interpreters import ad, partial_eval
 
-from jax_rnn import _compat
-from jax_rnn._sharding import vary_like, zeros_of_type
+from jax_rnn._base import compat
+from jax_rnn._base.sharding import vary_like, zeros_of_type
 from jax_rnn._transforms import definitions, groups, lowering
 from jax_rnn._transforms.definitions import Static, leaves_by_field
 from jax_rnn._transforms.flow import Leaf
@@ -123,7 +123,7 @@ _backward = TreePrimitive(
     batch=_batch_backward,
     lower=lowering.backward,
 )
-_compat.lower_with_devices(_run.primitive, _backward.primitive)
+compat.lower_with_devices(_run.primitive, _backward.primitive)
 
 
 # Differentiation. Tangents and gradients are lists of leaves, with None for one that is left out.

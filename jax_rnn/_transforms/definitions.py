@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jax_rnn._sharding import vary_like
+from jax_rnn._base.sharding import vary_like
 from jax_rnn._transforms import groups
 from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
 

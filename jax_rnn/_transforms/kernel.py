@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 
+from jax_rnn._base.types import Implementation, PyTree
 from jax_rnn._transforms.flow import Flow, Leaf
-from jax_rnn._types import Implementation, PyTree
 
 
 class Operands(NamedTuple):

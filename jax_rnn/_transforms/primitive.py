@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_rnn import _compat
+from jax_rnn._base import compat
 from jax_rnn._transforms.groups import Mapped
 
 Rule = Callable[..., Any]
@@ -114,7 +114,7 @@ class TreePrimitive:
             context, platform, static, *jax.tree.unflatten(tree, context.avals_in)
         )
         flat = functools.partial(_flat_call, function, tree=tree, static=static)
-        with _compat.partitioners_kept_by_name(context):
+        with compat.partitioners_kept_by_name(context):
             return mlir.lower_fun(flat, multiple_results=True)(context, *values)
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_array
-from jax_rnn._rows import at_least_float32
-from jax_rnn._spec import as_flag
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._checks.arrays import as_array
+from jax_rnn._checks.scalars import as_flag
 
 
 def hardmax(logits: ArrayLike, axis: int = -1) -> Array:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_float_array, as_key
-from jax_rnn._rows import at_least_float32, reshape_rows, split_rows_like
-from jax_rnn._sharding import vary_like
-from jax_rnn._types import PyTree, StepFn
+from jax_rnn._base.rows import at_least_float32, reshape_rows, split_rows_like
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.types import PyTree, StepFn
+from jax_rnn._checks.arrays import as_float_array, as_key
 from jax_rnn.attention._alignments import hardmax, masked_softmax, monotonic_alignments
 from jax_rnn.attention._memory import Memory, check_memory, contract, rows_per_memory
 from jax_rnn.attention._params import MechanismParams, check_params

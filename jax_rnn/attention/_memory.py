@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_flags, as_float_array, as_lengths
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import at_least_float32, split_rows_like
+from jax_rnn._base.types import ArrayOrList, PyTree
+from jax_rnn._checks.arrays import as_flags, as_float_array, as_lengths
+from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._engine.time import real_steps
-from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
-from jax_rnn._rows import at_least_float32, split_rows_like
-from jax_rnn._serializable import serializable
-from jax_rnn._types import ArrayOrList, PyTree
 from jax_rnn.attention._params import (
     AttentionWrapperParams,
     MechanismParams,
@@ -23,7 +23,7 @@ from jax_rnn.attention._params import (
 from jax_rnn.attention._spec import AttentionWrapper, Mechanism, mechanisms_of, pack, unpack
 
 
-@serializable
+@serializable("jax_rnn.attention.Memory")
 class Memory(NamedTuple):
     """A batch of sequences, ready to be attended to. `prepare` makes one.
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rnn._checks import as_float_array, as_float_dtype
+from jax_rnn._base.types import PyTree, StepFn
+from jax_rnn._checks.arrays import as_float_array, as_float_dtype
 from jax_rnn._flax.boxes import Boxing, draw_kernels
 from jax_rnn._params import Initializer
-from jax_rnn._types import PyTree, StepFn
 from jax_rnn.attention._attend import attend
 from jax_rnn.attention._memory import Memories, Memory, Padding, Values, prepare
 from jax_rnn.attention._params import AttentionWrapperParams, draw_attention_kernels, init

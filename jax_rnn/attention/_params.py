@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import as_float_array, as_float_dtype, as_key
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import PyTree, Shape
+from jax_rnn._checks.arrays import as_float_array, as_float_dtype, as_key
+from jax_rnn._checks.scalars import as_number
 from jax_rnn._params import Initializer
-from jax_rnn._rows import at_least_float32
-from jax_rnn._serializable import serializable
-from jax_rnn._spec import as_number
-from jax_rnn._types import PyTree, Shape
 from jax_rnn.attention._spec import (
     AttentionWrapper,
     Bahdanau,
@@ -31,7 +31,7 @@ from jax_rnn.attention._spec import (
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
 
 
-@serializable
+@serializable("jax_rnn.attention.AttentionParams")
 class AttentionParams(NamedTuple):
     """The parameters of a `Bahdanau` or a `Luong`, with None for what its spec lacks.
 
@@ -52,7 +52,7 @@ class AttentionParams(NamedTuple):
     score_bias: Array | None = None
 
 
-@serializable
+@serializable("jax_rnn.attention.LocationSensitiveParams")
 class LocationSensitiveParams(NamedTuple):
     """The parameters of a `LocationSensitive`.
 
@@ -84,7 +84,7 @@ def params_type(spec: Mechanism) -> type[MechanismParams]:
     return LocationSensitiveParams if isinstance(spec, LocationSensitive) else AttentionParams
 
 
-@serializable
+@serializable("jax_rnn.attention.AttentionWrapperParams")
 class AttentionWrapperParams(NamedTuple):
     """A wrapper's parameters. Both fields are tuples if it was given a sequence of mechanisms.
 

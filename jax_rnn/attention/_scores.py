@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rnn._rows import at_least_float32, reshape_rows
-from jax_rnn._types import PyTree
+from jax_rnn._base.rows import at_least_float32, reshape_rows
+from jax_rnn._base.types import PyTree
 from jax_rnn.attention._memory import Memory, contract
 from jax_rnn.attention._params import LocationSensitiveParams
 from jax_rnn.attention._spec import Bahdanau, Luong

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 
-from jax_rnn._spec import as_flag, as_number, as_size
-from jax_rnn._types import Activation, PyTree
+from jax_rnn._base.types import Activation, PyTree
+from jax_rnn._checks.scalars import as_flag, as_number, as_size
 
 
 def _normalize(spec: Any, convert: Callable[[str, Any], Any], *names: str) -> None:

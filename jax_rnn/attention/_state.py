@@ -8,17 +8,17 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import as_float_dtype
-from jax_rnn._rows import at_least_float32, reshape_rows
-from jax_rnn._serializable import serializable
-from jax_rnn._sharding import zeros_for
-from jax_rnn._types import PyTree
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import at_least_float32, reshape_rows
+from jax_rnn._base.sharding import zeros_for
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.arrays import as_float_dtype
 from jax_rnn.attention._attend import at_first_position
 from jax_rnn.attention._memory import Memories, memories_of, rows_per_memory
 from jax_rnn.attention._spec import AttentionWrapper, Monotonic, check_wrapper, mechanisms_of, pack
 
 
-@serializable
+@serializable("jax_rnn.attention.AttentionWrapperState")
 class AttentionWrapperState(NamedTuple):
     """What an attending cell carries from step to step. Every leaf has the batch first.
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_rnn._checks import as_float_array, as_key
-from jax_rnn._rows import laid_out_like, split_rows_like
-from jax_rnn._types import PyTree, StepFn
+from jax_rnn._base.rows import laid_out_like, split_rows_like
+from jax_rnn._base.types import PyTree, StepFn
+from jax_rnn._checks.arrays import as_float_array, as_key
 from jax_rnn.attention._attend import as_query, attend_checked
 from jax_rnn.attention._memory import Memories, Memory, contract, memories_of
 from jax_rnn.attention._params import AttentionWrapperParams, check_wrapper_params

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rnn._checks import as_float_array
-from jax_rnn._types import Activation
+from jax_rnn._base.types import Activation
+from jax_rnn._checks.arrays import as_float_array
 
 _TANH = (jnp.tanh, jax.lax.tanh)
 

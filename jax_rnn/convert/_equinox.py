@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
-from jax_rnn._types import PyTree
 from jax_rnn.convert import _files
 from jax_rnn.convert._arrays import Scope, by_scope, candidate_bias, flatten, scope_at, under
 from jax_rnn.convert._choose import Contents, Found, convert, doubted

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._flat import from_flat
 from jax_rnn._params import CellParams, Params
 from jax_rnn._spec import check_spec
-from jax_rnn._state import check_params
+from jax_rnn._weights.flat import from_flat
+from jax_rnn._weights.trees import check_params
 from jax_rnn.convert._activations import as_option
 from jax_rnn.convert._stack import FUNCTIONS, StockSpec, is_stock
 from jax_rnn.convert._torch import TORCH_NAMES

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._params import Params
-from jax_rnn._types import PyTree
 from jax_rnn.convert import _files, _flax_ours
 from jax_rnn.convert._arrays import by_scope, flatten, join_name, scope_at, under
 from jax_rnn.convert._choose import Contents, Found, convert, doubted, natural_order, pair, refused

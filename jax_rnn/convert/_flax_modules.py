@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 from jax_rnn.convert._arrays import flatten, join_name
 from jax_rnn.convert._doubts import COMPARE, inherits, may_be_nonzero, other_start, own_code
 from jax_rnn.convert._stack import Cell

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jax_rnn._flat import from_flat, params_size
 from jax_rnn._flax.stored import NORMS, START
 from jax_rnn._params import CellParams, Params
+from jax_rnn._weights.flat import from_flat, params_size
 from jax_rnn.convert._arrays import Deferred, Scope, join_name
 from jax_rnn.convert._choose import Found, refused
 from jax_rnn.convert._doubts import is_from

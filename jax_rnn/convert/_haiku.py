@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
-from jax_rnn._types import PyTree
 from jax_rnn.convert import _files
 from jax_rnn.convert._arrays import Scope, by_scope, concatenate, scope_at, split_kernel, under
 from jax_rnn.convert._choose import Contents, Found, convert, doubted

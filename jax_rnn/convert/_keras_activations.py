@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_rnn._types import Activation
+from jax_rnn._base.types import Activation
 from jax_rnn.convert import _activations
 from jax_rnn.convert._stack import Unrecorded
 

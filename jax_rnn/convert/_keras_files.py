@@ -13,7 +13,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 from jax_rnn.convert import _files
 from jax_rnn.convert._arrays import by_scope, flatten, join_name
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._params import Params
-from jax_rnn._types import PyTree
 from jax_rnn.convert import _equinox, _files, _flax, _haiku, _keras, _onnx, _tf1, _torch
 from jax_rnn.convert._arrays import flatten
 from jax_rnn.convert._choose import Contents, convert_all

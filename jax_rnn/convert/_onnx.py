@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert import _files
 from jax_rnn.convert._activations import as_nonlinearity

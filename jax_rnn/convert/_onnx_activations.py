@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_rnn._types import Activation
+from jax_rnn._base.types import Activation
 from jax_rnn.convert._activations import BY_NAME, Parametric, keras2_hard_sigmoid
 
 _PLAIN = {

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, as_flag
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn.convert._activations import BY_NAME, as_option
 from jax_rnn.convert._arrays import reorder_gates
 from jax_rnn.convert._export import check_exportable, exported_cells

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 from jax_rnn.convert._arrays import as_weights
 
 QUANTIZED = "DynamicQuantizeLSTM"  # What ONNX Runtime's quantizer makes of an LSTM.

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_rnn._params import CellParams, Params
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._state import cell_shapes
+from jax_rnn._weights.trees import cell_shapes
 from jax_rnn.convert import _activations
 from jax_rnn.convert._arrays import reorder_gates
 from jax_rnn.convert._doubts import is_from

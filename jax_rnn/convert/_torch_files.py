@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 from jax_rnn.convert import _files
 from jax_rnn.convert._arrays import Deferred
 

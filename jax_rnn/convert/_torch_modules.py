@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 from jax_rnn.convert._doubts import COMPARE, inherits, own_code
 
 _CLASSES = ("LSTM", "GRU", "RNN", "RNNBase", "LSTMCell", "GRUCell", "RNNCell")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from jax_rnn._types import Activation
+from jax_rnn._base.types import Activation
 
 FilePath: TypeAlias = str | os.PathLike[str]
 NamedArrays: TypeAlias = Mapping[str, object]  # Arrays of any framework, or further mappings.

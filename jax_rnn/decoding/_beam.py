@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rnn._rows import at_least_float32, reshape_rows, split_rows_like
-from jax_rnn._serializable import serializable
-from jax_rnn._sharding import vary_like
-from jax_rnn._spec import as_flag, as_size
-from jax_rnn._tracing import call_cached
-from jax_rnn._types import ArrayOrList, PyTree
-from jax_rnn._watch import call_watched
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import at_least_float32, reshape_rows, split_rows_like
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.tracing import call_cached
+from jax_rnn._base.types import ArrayOrList, PyTree
+from jax_rnn._base.watch import call_watched
+from jax_rnn._checks.scalars import as_flag, as_size
 from jax_rnn.decoding._checks import (
     State,
     Step,
@@ -35,7 +35,7 @@ from jax_rnn.decoding._scores import Candidates, ScoreFn, penalized_score
 from jax_rnn.decoding._tree import backtrack
 
 
-@serializable
+@serializable("jax_rnn.decoding.BeamTrace")
 class BeamTrace(NamedTuple):
     """What the beam held after each step, laid out for `gather_tree`.
 
@@ -52,7 +52,7 @@ class BeamTrace(NamedTuple):
     num_steps: Array
 
 
-@serializable
+@serializable("jax_rnn.decoding.BeamResult")
 class BeamResult(NamedTuple, Generic[State]):
     """Each row's hypotheses, best first.
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_rnn._checks import as_array
-from jax_rnn._rows import laid_out_like, split_rows_like
-from jax_rnn._trees import as_arrays, as_next_carry, as_pair, check_batch_axes
-from jax_rnn._types import PyTree
-from jax_rnn._watch import call_watched
+from jax_rnn._base.rows import laid_out_like, split_rows_like
+from jax_rnn._base.types import PyTree
+from jax_rnn._base.watch import call_watched
+from jax_rnn._checks.arrays import as_array
+from jax_rnn._checks.trees import as_arrays, as_next_carry, as_pair, check_batch_axes
 
 State = TypeVar("State")
 Input = TypeVar("Input")

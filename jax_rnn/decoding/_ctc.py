@@ -12,19 +12,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_float_array, as_lengths
-from jax_rnn._rows import split_rows_like
-from jax_rnn._serializable import serializable
-from jax_rnn._sharding import vary_like
-from jax_rnn._spec import as_size
-from jax_rnn._types import ArrayOrList
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import split_rows_like
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.types import ArrayOrList
+from jax_rnn._checks.arrays import as_float_array, as_lengths
+from jax_rnn._checks.scalars import as_size
 from jax_rnn.decoding._checks import as_integers, is_concrete
 from jax_rnn.decoding._rows import log_probabilities
 
 _NO_LABEL = -1
 
 
-@serializable
+@serializable("jax_rnn.decoding.CTCResult")
 class CTCResult(NamedTuple):
     """Label sequences: one a row from `ctc_greedy`, and several from `ctc_beam_search`.
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_key, as_lengths
-from jax_rnn._rows import laid_out_like, split_rows_like
-from jax_rnn._serializable import serializable
-from jax_rnn._spec import as_flag
-from jax_rnn._types import ArrayOrList, PyTree
-from jax_rnn._unroll import Keys, unroll
+from jax_rnn._api.unroll import Keys, unroll
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import laid_out_like, split_rows_like
+from jax_rnn._base.types import ArrayOrList, PyTree
+from jax_rnn._checks.arrays import as_key, as_lengths
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn.decoding._checks import (
     Output,
     State,
@@ -28,7 +28,7 @@ from jax_rnn.decoding._checks import (
 from jax_rnn.decoding._rows import log_probabilities, select_rows
 
 
-@serializable
+@serializable("jax_rnn.decoding.ForcedResult")
 class ForcedResult(NamedTuple, Generic[State, Output]):
     """What `teacher_force` returns.
 
@@ -43,7 +43,7 @@ class ForcedResult(NamedTuple, Generic[State, Output]):
     state: State
 
 
-@serializable
+@serializable("jax_rnn.decoding.ScheduledResult")
 class ScheduledResult(NamedTuple, Generic[State, Output]):
     """What `scheduled_sample` returns.
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_key
-from jax_rnn._rows import at_least_float32, split_rows_like
-from jax_rnn._serializable import serializable
-from jax_rnn._sharding import vary_like, zeros_for
-from jax_rnn._spec import as_size
-from jax_rnn._tracing import call_cached
-from jax_rnn._types import ArrayOrList
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import at_least_float32, split_rows_like
+from jax_rnn._base.sharding import vary_like, zeros_for
+from jax_rnn._base.tracing import call_cached
+from jax_rnn._base.types import ArrayOrList
+from jax_rnn._checks.arrays import as_key
+from jax_rnn._checks.scalars import as_size
 from jax_rnn.decoding._checks import (
     State,
     Step,
@@ -29,7 +29,7 @@ from jax_rnn.decoding._checks import (
 from jax_rnn.decoding._rows import log_probabilities, pick, select_rows
 
 
-@serializable
+@serializable("jax_rnn.decoding.DecodeResult")
 class DecodeResult(NamedTuple, Generic[State]):
     """One hypothesis a row.
 

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_array, as_float_array, as_lengths
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import ArrayOrList
+from jax_rnn._checks.arrays import as_array, as_float_array, as_lengths
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn._engine.time import real_steps
-from jax_rnn._rows import at_least_float32
-from jax_rnn._spec import as_flag
-from jax_rnn._types import ArrayOrList
 from jax_rnn.decoding._checks import as_integers, as_setting, is_concrete
 from jax_rnn.decoding._rows import pick
 

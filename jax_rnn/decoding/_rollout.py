@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_rnn._checks import as_key
+from jax_rnn._api.unroll import unroll
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.rows import laid_out_like, split_rows_like
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.arrays import as_key
+from jax_rnn._checks.scalars import as_size
+from jax_rnn._checks.trees import as_arrays, as_next_carry
 from jax_rnn._engine import padding
-from jax_rnn._rows import laid_out_like, split_rows_like
-from jax_rnn._serializable import serializable
-from jax_rnn._spec import as_size
-from jax_rnn._trees import as_arrays, as_next_carry
-from jax_rnn._types import PyTree
-from jax_rnn._unroll import unroll
 from jax_rnn.decoding._checks import (
     Input,
     Output,
@@ -30,7 +30,7 @@ from jax_rnn.decoding._checks import (
 from jax_rnn.decoding._rows import select_rows
 
 
-@serializable
+@serializable("jax_rnn.decoding.RolloutResult")
 class RolloutResult(NamedTuple, Generic[State, Input, Output]):
     """What `rollout` returns.
 

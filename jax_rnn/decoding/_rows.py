@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_rnn._rows import Tree, at_least_float32
+from jax_rnn._base.rows import Tree, at_least_float32
 
 
 def select_rows(flags: Array, on_true: Tree, on_false: Tree) -> Tree:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_rnn._serializable import serializable
-from jax_rnn._spec import as_flag
-from jax_rnn._types import PyTree
+from jax_rnn._base.export_names import serializable
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn.decoding._checks import State, as_setting, check_function
 
 
-@serializable
+@serializable("jax_rnn.decoding.Candidates")
 class Candidates(NamedTuple):
     """Every way to extend the beams by one token. Each field is `[batch, beams, vocabulary]`.
 

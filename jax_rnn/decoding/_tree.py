@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_rnn._sharding import vary_like
-from jax_rnn._types import ArrayOrList
+from jax_rnn._base.sharding import vary_like
+from jax_rnn._base.types import ArrayOrList
 from jax_rnn.decoding._checks import as_integers, is_concrete
 
 

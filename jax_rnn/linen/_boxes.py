@@ -3,8 +3,8 @@
 import jax
 from flax import linen as nn
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._flax.boxes import Box, Boxing, Rename, renamed
-from jax_rnn._types import PyTree
 
 
 def _open(drawn: PyTree, rename: Rename) -> tuple[jax.Array, Box | None]:

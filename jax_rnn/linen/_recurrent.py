@@ -8,14 +8,15 @@ from typing import ClassVar, Literal, Self
 import jax
 from flax import linen as nn
 
-from jax_rnn._checks import as_features
-from jax_rnn._flat import spec_of_flat
+from jax_rnn._api.layers import Features, ParamsLike
+from jax_rnn._base.types import Activation, ArrayOrList, PyTree
+from jax_rnn._checks.arrays import as_features
+from jax_rnn._checks.scalars import as_size
 from jax_rnn._flax import calls, drawing, exchange
 from jax_rnn._flax.exchange import Option
 from jax_rnn._flax.stored import Stored, read_numbered
-from jax_rnn._layers import Features, ParamsLike
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_size
-from jax_rnn._types import Activation, ArrayOrList, PyTree
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
+from jax_rnn._weights.flat import spec_of_flat
 from jax_rnn.linen._layers import Layers, Weighted
 
 

@@ -13,16 +13,16 @@ from flax.core.scope import Filter
 from flax.typing import InOutScanAxis
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import as_float_dtype, as_key
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape, StepFn
+from jax_rnn._base.watch_flax import has_interceptors, undoing_draws
+from jax_rnn._checks.arrays import as_float_dtype, as_key
+from jax_rnn._checks.trees import as_pair
 from jax_rnn._engine.padding import Needs
 from jax_rnn._engine.time import Steps
 from jax_rnn._flax import stock
 from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
 from jax_rnn._flax.calls import Marks
-from jax_rnn._flax.watch import has_interceptors, undoing_draws
 from jax_rnn._spec import GRUSpec, LSTMSpec
-from jax_rnn._trees import as_pair
-from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape, StepFn
 from jax_rnn.linen._recurrent import ElmanCell, GRUCell, LSTMCell
 
 T = TypeVar("T")

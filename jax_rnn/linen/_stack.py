@@ -8,11 +8,11 @@ from typing import ClassVar, Self
 
 from flax import linen as nn
 
+from jax_rnn._api.layers import ParamsLike
 from jax_rnn._flax import exchange
 from jax_rnn._flax.boxes import AxisNames
 from jax_rnn._flax.exchange import Option
 from jax_rnn._flax.stored import Stored
-from jax_rnn._layers import ParamsLike
 from jax_rnn._spec import Spec, check_spec
 from jax_rnn.linen._layers import Layers
 

@@ -1,7 +1,7 @@
 """Flax NNX modules: a faster `RNN` for any cell, fused stacks, and cells."""
 
 # ruff: noqa: E402  The check for Flax must come before the imports that need it.
-from jax_rnn._optional import require
+from jax_rnn._base.optional import require
 
 require("flax", "flax")
 

@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_rnn import attention
-from jax_rnn._checks import as_float_dtype
+from jax_rnn._base.types import Activation, ArrayOrList, PyTree, StepFn
+from jax_rnn._checks.arrays import as_float_dtype
 from jax_rnn._params import Initializer
-from jax_rnn._types import Activation, ArrayOrList, PyTree, StepFn
 from jax_rnn.attention import AttentionWrapperState, Memory, _modules
 from jax_rnn.attention._memory import Memories, Padding, Values
 from jax_rnn.attention._params import GLOROT_UNIFORM, MechanismParams, params_type

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import jax
 from flax import nnx
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._flax.boxes import Box, Boxing, Rename, renamed
 from jax_rnn._params import Initializer
-from jax_rnn._types import PyTree
 
 Metadata: TypeAlias = Mapping[str, object]
 

@@ -9,16 +9,17 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import as_features, as_float_dtype, as_key
-from jax_rnn._flat import as_params
+from jax_rnn._api.layers import CarryLike, Features
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree
+from jax_rnn._checks.arrays import as_features, as_float_dtype, as_key
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn._flax import calls, drawing, exchange
 from jax_rnn._flax.calls import StackResult, Zoneout, override
 from jax_rnn._flax.exchange import Option
 from jax_rnn._flax.stored import Layout, Weights, read_numbered, start_for
-from jax_rnn._layers import CarryLike, Features
 from jax_rnn._params import Carry, Initializer, StackParams
-from jax_rnn._spec import Spec, as_flag
-from jax_rnn._types import ArrayOrList, Implementation, PyTree
+from jax_rnn._spec import Spec
+from jax_rnn._weights.flat import as_params
 from jax_rnn.nnx._boxes import BOXING, with_metadata
 from jax_rnn.nnx._merging import MOST_CELLS_THAT_SORT_ALIKE, MergeCheck
 

@@ -16,15 +16,16 @@ from flax import nnx
 from jax.nn.initializers import zeros
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import as_features
+from jax_rnn._api.layers import Features, ParamsLike
+from jax_rnn._base.types import Activation, ArrayOrList, Implementation, PyTree
+from jax_rnn._checks.arrays import as_features
+from jax_rnn._checks.scalars import as_size
 from jax_rnn._flax import calls, exchange
 from jax_rnn._flax.calls import Zoneout
 from jax_rnn._flax.drawing import BIAS_INIT, KERNEL_INIT, RECURRENT_KERNEL_INIT
 from jax_rnn._flax.exchange import Option
-from jax_rnn._layers import Features, ParamsLike
 from jax_rnn._params import Initializer
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec, as_size
-from jax_rnn._types import Activation, ArrayOrList, Implementation, PyTree
+from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn.nnx._boxes import Metadata
 from jax_rnn.nnx._layers import Keys, Layers, Weighted
 

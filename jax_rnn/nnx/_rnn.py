@@ -10,14 +10,14 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import as_float_dtype
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._checks.arrays import as_float_dtype
+from jax_rnn._checks.trees import as_pair
 from jax_rnn._engine.time import Steps
 from jax_rnn._flax import stock
 from jax_rnn._flax.any_cell import RNNResult, Run, ScanBody
 from jax_rnn._flax.calls import Marks
 from jax_rnn._spec import GRUSpec, LSTMSpec
-from jax_rnn._trees import as_pair
-from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
 from jax_rnn.nnx._recurrent import ElmanCell, GRUCell, LSTMCell
 
 _STOCK: dict[type, tuple[type[LSTMSpec | GRUSpec], list[str], list[str]]] = {

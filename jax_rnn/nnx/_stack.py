@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_rnn._api.layers import ParamsLike
+from jax_rnn._base.types import Implementation
 from jax_rnn._flax import exchange
 from jax_rnn._flax.boxes import AxisNames
 from jax_rnn._flax.calls import Zoneout
 from jax_rnn._flax.drawing import BIAS_INIT, KERNEL_INIT, RECURRENT_KERNEL_INIT
 from jax_rnn._flax.exchange import Option
-from jax_rnn._layers import ParamsLike
 from jax_rnn._params import Initializer
 from jax_rnn._spec import Spec, check_spec
-from jax_rnn._types import Implementation
 from jax_rnn.nnx._boxes import Metadata
 from jax_rnn.nnx._layers import Layers
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import jax
 from jax.typing import DTypeLike
 
+from jax_rnn._api.layers import CarryLike, Features, ParamsLike, as_one_step, check_call
 from jax_rnn._backends import choice
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.gated import GatedCell
 from jax_rnn._cells.layer_norm import LayerNormParams, check_layer_norm
-from jax_rnn._checks import as_rate
+from jax_rnn._checks.scalars import as_flag, as_number, as_rate
 from jax_rnn._engine.call import Options
-from jax_rnn._layers import CarryLike, Features, ParamsLike, as_one_step, check_call
 from jax_rnn._params import Carry
-from jax_rnn._spec import Spec, as_flag, as_number, check_spec
-from jax_rnn._types import ArrayOrList, Implementation, PyTree
+from jax_rnn._spec import Spec, check_spec
 
 
 def rnn(

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jax_rnn._checks import as_features, as_key, as_rate
+from jax_rnn._api.layers import Features, ParamsLike
+from jax_rnn._checks.arrays import as_features, as_key
+from jax_rnn._checks.scalars import as_flag, as_rate
 from jax_rnn._engine.noise import drop
-from jax_rnn._flat import as_params, is_flat, to_flat
-from jax_rnn._layers import Features, ParamsLike
 from jax_rnn._params import Params
-from jax_rnn._spec import GatedSpec, as_flag, check_spec
+from jax_rnn._spec import GatedSpec, check_spec
+from jax_rnn._weights.flat import as_params, is_flat, to_flat
 
 
 def variational_dropout(

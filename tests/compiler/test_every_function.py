@@ -6,8 +6,8 @@ import function_sweep
 import jax
 import pytest
 
+from jax_rnn._base.tracing import nested_equations
 from jax_rnn._compiler import understood
-from jax_rnn._tracing import nested_equations
 
 # Each version of JAX gets other functions.
 NAMES = random.Random(jax.__version__).sample(function_sweep.names(), 200)

@@ -7,7 +7,7 @@ import rnn_cases
 from rnn_cases import assert_close
 
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._compat import jaxprs_in_params
+from jax_rnn._base.compat import jaxprs_in_params
 
 GRADIENT = rnn_cases.TOLERANCES["float32"][1]
 SPECS = [

@@ -11,7 +11,7 @@ from rnn_cases import assert_close
 import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec, pack, research
 from jax_rnn._backends import cpu
-from jax_rnn._packing.layout import _read_layout
+from jax_rnn._weights.packed import _read_layout
 
 SPEC = LSTMSpec(40, 64)
 RNG = np.random.default_rng

@@ -1,4 +1,4 @@
-// Products in int8, with exact sums in 32 bits. jax_rnn/_packing/rounding.py defines the rounding.
+// Products in int8, with exact sums in 32 bits. jax_rnn/_base/rounding.py defines the rounding.
 //
 // Each row of a and each column of b is scaled so that its largest value is 127. One that is not
 // finite becomes zeros with a scale of NaN. The sums may wrap around on the way, but not at the

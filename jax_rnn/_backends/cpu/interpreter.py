@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends.cpu import costs, program, runtime
+from jax_rnn._base.types import PyTree
 from jax_rnn._compiler import understood
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.graph import MOST_NODES, Node
@@ -13,7 +14,6 @@ from jax_rnn._compiler.passes import Pass, Place
 from jax_rnn._compiler.shared import Shared, evaluator
 from jax_rnn._compiler.split import Abilities
 from jax_rnn._transforms import groups
-from jax_rnn._types import PyTree
 
 # `tasks` gives these other operations.
 _RENAMED = ("add_any", "convert_element_type", "reduce_precision", "square")

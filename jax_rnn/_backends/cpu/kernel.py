@@ -9,12 +9,12 @@ import numpy as np
 
 from jax_rnn._backends.cpu import runtime
 from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._base.rounding import rounded
 from jax_rnn._engine.call import Call
-from jax_rnn._packing.layout import PackedCell
-from jax_rnn._packing.rounding import rounded
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._weights.packed import PackedCell
 
 _FIRST_CACHE_FLOATS = 8192
 # As in ffi/cpu/cells/layer.h.

@@ -15,10 +15,10 @@ import numpy as np
 from jax_rnn._backends.cudnn import calls
 from jax_rnn._backends.cudnn.calls import Buffers, Job
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
-from jax_rnn._flat import params_size
 from jax_rnn._params import Carry, LSTMCarry
 from jax_rnn._spec import GatedSpec
 from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._weights.flat import params_size
 
 
 class _Rows:

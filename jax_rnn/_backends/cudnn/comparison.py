@@ -8,10 +8,10 @@ import numpy as np
 
 from jax_rnn._backends.cudnn import reference
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
-from jax_rnn._flat import params_size
 from jax_rnn._spec import GatedSpec
-from jax_rnn._state import build_carry
 from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._weights.flat import params_size
+from jax_rnn._weights.trees import build_carry
 
 # Bounds on |error| / |expected| for each array: far above rounding, far below a wrong equation.
 TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "tf32": 1e-2, "float32": 1e-4, "float64": 1e-9}

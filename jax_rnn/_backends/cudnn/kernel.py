@@ -17,11 +17,11 @@ from jax_rnn._backends.cudnn.check import SelfCheck, Verdict
 from jax_rnn._backends.cudnn.runtime import Runtime
 from jax_rnn._backends.kernel import LayerKernel
 from jax_rnn._engine.call import Call
-from jax_rnn._flat import from_flat, to_flat
 from jax_rnn._params import Params
 from jax_rnn._spec import GatedSpec, Spec
 from jax_rnn._transforms import groups
 from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._weights.flat import from_flat, to_flat
 
 # JAX's matmul precisions that ask for no more than TF32 gives.
 _TF32_PRECISIONS = (

@@ -11,15 +11,15 @@ import numpy as np
 from jax import lax
 
 from jax_rnn._backends.hoisted.joining import join_products
+from jax_rnn._base.sharding import laid_out_as, vary_like, with_rows_placed_like
+from jax_rnn._base.types import PyTree
 from jax_rnn._compiler import understood
 from jax_rnn._compiler.graph import Node, Ref, ordered
 from jax_rnn._compiler.kernel import CompiledKernel, Ran, Settings
 from jax_rnn._compiler.passes import Pass
 from jax_rnn._compiler.shared import Shared, evaluator
 from jax_rnn._compiler.split import Abilities
-from jax_rnn._sharding import laid_out_as, laid_out_like, vary_like
 from jax_rnn._transforms import groups
-from jax_rnn._types import PyTree
 
 _BY_STEP = ("inputs", "d_outputs")
 _NOT_FUSED = ("product", "reduce", "fold")
@@ -188,7 +188,7 @@ class _Values:
     def _spread(self, array: jax.Array, leading: tuple[int, ...], width: int) -> jax.Array:
         spread = jnp.broadcast_to(array, (*leading, width))
         is_new = array.ndim < spread.ndim and leading == self._leading
-        return laid_out_like(spread, self._like) if is_new else spread
+        return with_rows_placed_like(spread, self._like) if is_new else spread
 
     def _compute(self, node: Node) -> jax.Array:
         if node.op == "literal":

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core
 
-from jax_rnn import _compat
-from jax_rnn._flax.watch import STEP_KEY_ADVICE, Draw, watching_flax_state
-from jax_rnn._tracing import has_tracers
-from jax_rnn._types import PyTree
+from jax_rnn._base import compat
+from jax_rnn._base.tracing import has_tracers
+from jax_rnn._base.types import PyTree
+from jax_rnn._base.watch_flax import STEP_KEY_ADVICE, Draw, watching_flax_state
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ def _through(eqn: Any, inputs: list[_Source]) -> list[_Source]:
         results = zip(*(_follow(branch, inputs[1:]) for branch in taken), strict=True)
         return [_union(each) | (inputs[0] & _Source.REPEATED_NOISE) for each in results]
     if name == "scan":
-        return _follow_loop(params["jaxpr"], inputs, *_compat.scan_operand_counts(eqn))
+        return _follow_loop(params["jaxpr"], inputs, *compat.scan_operand_counts(eqn))
     if name == "while":
         start = params["cond_nconsts"]
         carry = _follow_loop(
@@ -172,7 +172,7 @@ def _through(eqn: Any, inputs: list[_Source]) -> list[_Source]:
         [goes_on] = _follow(params["cond_jaxpr"], inputs[:start] + carry)
         return [each | (goes_on & _Source.REPEATED_NOISE) for each in carry]
     source = _union(inputs)
-    for inner in _compat.jaxprs_in_params(params):
+    for inner in compat.jaxprs_in_params(params):
         if (len(inner.invars), len(inner.outvars)) == (len(inputs), len(eqn.outvars)):
             return _follow(inner, inputs)
         source |= _union(_follow(inner, [source] * len(inner.invars)))

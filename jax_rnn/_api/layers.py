@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_rnn._api.pack import check_packed, check_product_dtype, without_derivatives
 from jax_rnn._backends import choice
-from jax_rnn._checks import as_features, as_flags, as_interval, as_key, as_lengths, is_float
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._checks.arrays import as_features, as_flags, as_key, as_lengths, is_float
+from jax_rnn._checks.named import named_like
+from jax_rnn._checks.scalars import as_flag, as_interval
+from jax_rnn._checks.trees import as_reset_carry
 from jax_rnn._engine.call import Arguments, Call, Options
-from jax_rnn._flat import check_flat, is_flat
-from jax_rnn._named import named_like
-from jax_rnn._pack import check_packed, check_product_dtype, without_derivatives
-from jax_rnn._packing.layout import is_packed
 from jax_rnn._params import Carry
-from jax_rnn._spec import Spec, as_flag, check_spec
-from jax_rnn._state import check_carry, check_cell_count, check_params, zero_carry
-from jax_rnn._trees import as_reset_carry
-from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._spec import Spec, check_spec
+from jax_rnn._weights.flat import check_flat, is_flat
+from jax_rnn._weights.packed import is_packed
+from jax_rnn._weights.trees import check_carry, check_cell_count, check_params, zero_carry
 
 ParamsLike: TypeAlias = Sequence[PyTree] | jax.Array | np.ndarray  # One entry a cell, or flat.
 CarryLike: TypeAlias = Sequence[PyTree]

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._spec import as_number, as_size
-from jax_rnn._types import Shape
+from jax_rnn._base.types import Shape
 
 _FLOAT_TYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 _MAX_STEPS = 2**31 - 1
@@ -57,14 +56,6 @@ def as_features(name: str, value: Any) -> Any:
 def is_float(array: Any) -> bool:
     """Whether the array, or the type of one, holds real floats."""
     return jnp.issubdtype(array.dtype, jnp.floating)
-
-
-def as_rate(name: str, value: Any) -> float:
-    """Returns a probability as a Python float."""
-    rate = as_number(name, value)
-    if not 0 <= rate <= 1:
-        raise ValueError(f"`{name}` must be a probability in [0, 1], but got {rate}.")
-    return rate
 
 
 def check_initializer(name: str, initializer: Any) -> None:
@@ -168,8 +159,3 @@ def _is_readable(array: Any) -> bool:
     if isinstance(array, jax.core.Tracer):
         return False
     return not isinstance(array, jax.Array) or array.is_fully_addressable
-
-
-def as_interval(checkpoint_every: Any) -> int | None:
-    """Returns `checkpoint_every` as a positive int, or None."""
-    return None if checkpoint_every is None else as_size("checkpoint_every", checkpoint_every)

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_rnn._checks import is_float
-from jax_rnn._flat import as_params
-from jax_rnn._packing.balance import column_balance
-from jax_rnn._packing.layout import Layout, PackedCell, is_packed, pack_cell
-from jax_rnn._packing.rounding import MOST_INT8_DEPTH, Narrow
-from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec, as_flag, check_spec
-from jax_rnn._state import cell_shapes, check_cell_count
-from jax_rnn._tracing import has_tracers
-from jax_rnn._types import PyTree
+from jax_rnn._base.rounding import MOST_INT8_DEPTH, Narrow
+from jax_rnn._base.tracing import has_tracers
+from jax_rnn._base.types import PyTree
+from jax_rnn._checks.arrays import is_float
+from jax_rnn._checks.scalars import as_flag
+from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec, check_spec
+from jax_rnn._weights.balance import column_balance
+from jax_rnn._weights.flat import as_params
+from jax_rnn._weights.packed import Layout, PackedCell, is_packed, pack_cell
+from jax_rnn._weights.trees import cell_shapes, check_cell_count
 
 Packed: TypeAlias = tuple[PackedCell, ...]
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._packing.balance import BalancedMatrix, column_balance
-from jax_rnn._packing.rounding import quantize
+from jax_rnn._base.rounding import quantize
+from jax_rnn._base.types import Shape
 from jax_rnn._params import CellParams
-from jax_rnn._types import Shape
+from jax_rnn._weights.balance import BalancedMatrix, column_balance
 
 _PANEL = 16  # Output units that lie side by side.
 _WORD_BYTES = 4  # A unit's weights alternate with its neighbours' in pieces of this size.

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rnn._api.parallel_scan import parallel_scan
+from jax_rnn._api.unroll import unroll
 from jax_rnn._backends import choice
-from jax_rnn._checks import as_array, as_flags, as_lengths
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._checks.arrays import as_array, as_flags, as_lengths
+from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn._engine import time
 from jax_rnn._engine.devices import with_rows_in_place
-from jax_rnn._flags import as_booleans, with_nan_rows, wrong_rows
-from jax_rnn._parallel_scan import parallel_scan
-from jax_rnn._spec import as_flag
-from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
-from jax_rnn._unroll import unroll
 
 LinearImplementation: TypeAlias = Literal["associative"] | Implementation
 

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax_rnn import _compat, _custom_rules
-from jax_rnn._sharding import on_mesh_of
-from jax_rnn._types import PyTree
+from jax_rnn._base import compat, custom_rules
+from jax_rnn._base.sharding import on_mesh_of
+from jax_rnn._base.types import PyTree
 
 Result = TypeVar("Result")
 
@@ -23,9 +23,9 @@ class Traced:
     """A function's program. Two are equal if they compute the same from the same constants."""
 
     def __init__(self, closed: Any, in_tree: Any, out_types: PyTree) -> None:
-        self.jaxpr, self.in_tree = _compat.without_constants(closed), in_tree
+        self.jaxpr, self.in_tree = compat.without_constants(closed), in_tree
         self.out_tree = jax.tree.structure(out_types)
-        self._may_be_differentiated = _compat.is_transforming()
+        self._may_be_differentiated = compat.is_transforming()
 
     @functools.cached_property
     def _rules(self) -> Hashable:
@@ -33,14 +33,14 @@ class Traced:
         if not self._may_be_differentiated:
             return "not needed"
         described = []
-        for eqn, rule in _custom_rules.with_rules(self.jaxpr.eqns):
+        for eqn, rule in custom_rules.with_rules(self.jaxpr.eqns):
             is_ours = eqn.primitive.name.startswith("jax_rnn_")  # Its parameters name its kernel.
             # JAX keeps the trace of a JVP, but calls a backward rule anew each time.
-            is_open = eqn.primitive.name == _custom_rules.VJP or _custom_rules.is_unknown(eqn)
+            is_open = eqn.primitive.name == custom_rules.VJP or custom_rules.is_unknown(eqn)
             if (is_open and not is_ours) or (rule is not None and has_tracers(rule.consts)):
                 return None
-            if _custom_rules.has_rule(eqn):
-                described.append((_compat.rule_source(eqn), describe(rule)))
+            if custom_rules.has_rule(eqn):
+                described.append((compat.rule_source(eqn), describe(rule)))
         return tuple(described)
 
     @functools.cached_property
@@ -54,7 +54,7 @@ class Traced:
         return isinstance(other, Traced) and self._key == other._key
 
     def __call__(self, constants: Sequence[jax.Array], *arguments: PyTree) -> PyTree:
-        results = _compat.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
+        results = compat.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.out_tree, results)
 
     @property
@@ -90,7 +90,7 @@ def nested_equations(eqns: Sequence[Any]) -> Iterator[Any]:
     """A jaxpr's equations, and all that those hold."""
     for eqn in eqns:
         yield eqn
-        for inner in _compat.jaxprs_in_params(eqn.params):
+        for inner in compat.jaxprs_in_params(eqn.params):
             yield from nested_equations(inner.eqns)
 
 
@@ -101,7 +101,7 @@ def has_tracers(tree: PyTree) -> bool:
 
 def call_cached(function: Callable[..., Result], *arguments: PyTree) -> Result:
     """Calls `function` on pytrees of arrays. An eager call compiles only what is new."""
-    if _compat.is_on("jax_disable_jit"):
+    if compat.is_on("jax_disable_jit"):
         return function(*arguments)
     with on_mesh_of(arguments):
         if has_tracers(arguments):
@@ -162,7 +162,7 @@ def _describe_jaxpr(jaxpr: Any) -> Hashable:
         return var.aval, numbers.setdefault(var, len(numbers))
 
     def equation(eqn: Any) -> Hashable:
-        params = [item for item in eqn.params.items() if item[0] not in _compat.rule_names(eqn)]
+        params = [item for item in eqn.params.items() if item[0] not in compat.rule_names(eqn)]
         return eqn.primitive, describe(params), *map(name, eqn.invars + eqn.outvars)
 
     inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))

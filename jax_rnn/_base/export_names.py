@@ -1,7 +1,12 @@
-"""Lets `jax.export` serialize programs that take or return the library's types."""
+"""Lets `jax.export` serialize programs that take or return the library's types.
+
+Stored programs hold the names that are given here, so a name never changes.
+"""
 
 import dataclasses
+import functools
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,20 +14,17 @@ import jax
 T = TypeVar("T")
 
 
-def _name(cls: type) -> str:
-    """Stored programs hold it, so it leaves out the private file that defines the class."""
-    public = [part for part in cls.__module__.split(".") if not part.startswith("_")]
-    return ".".join([*public, cls.__name__])
-
-
-def serializable(cls: type[T]) -> type[T]:
+def serializable(name: str) -> Callable[[type[T]], type[T]]:
     """Registers a public named tuple."""
-    return jax.export.register_namedtuple_serialization(cls, serialized_name=_name(cls))
+    return functools.partial(jax.export.register_namedtuple_serialization, serialized_name=name)
 
 
-def static_spec(cls: type[T]) -> type[T]:
+def static_spec(name: str) -> Callable[[type[T]], type[T]]:
     """Makes a frozen dataclass a pytree with no leaves, which passes through `jax.jit`."""
+    return functools.partial(_register_spec, name)
 
+
+def _register_spec(name: str, cls: type[T]) -> type[T]:
     def refuse(value: object) -> None:
         raise TypeError(
             f"A {cls.__name__} that holds {value!r} cannot be serialized. Let the exported "
@@ -39,7 +41,7 @@ def static_spec(cls: type[T]) -> type[T]:
 
     return jax.export.register_pytree_node_serialization(
         jax.tree_util.register_static(cls),
-        serialized_name=_name(cls),
+        serialized_name=name,
         serialize_auxdata=write,
         deserialize_auxdata=read,
     )

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 
-from jax_rnn._types import PyTree
+from jax_rnn._base.types import PyTree
 
 T = TypeVar("T")
 Path: TypeAlias = tuple[object, ...]

@@ -11,19 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_rnn import _compat, _tracing
+from jax_rnn._api.pack import check_product_dtype
 from jax_rnn._backends import choice
+from jax_rnn._base import compat, tracing
+from jax_rnn._base.rounding import Narrow
+from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._base.watch import call_watched
 from jax_rnn._cells.rounded import call_rounded
-from jax_rnn._checks import as_flags, as_interval, as_key, as_lengths
-from jax_rnn._engine import loop, time
-from jax_rnn._engine.devices import on_each_platform
-from jax_rnn._engine.loop import Arrays, Loop
-from jax_rnn._engine.time import Rules, Steps
-from jax_rnn._flags import as_booleans, with_nan_results
-from jax_rnn._pack import check_product_dtype
-from jax_rnn._packing.rounding import Narrow
-from jax_rnn._spec import as_flag, as_size
-from jax_rnn._trees import (
+from jax_rnn._checks.arrays import as_flags, as_key, as_lengths
+from jax_rnn._checks.flags import as_booleans, with_nan_results
+from jax_rnn._checks.scalars import as_flag, as_interval, as_size
+from jax_rnn._checks.trees import (
     as_arrays,
     as_next_carry,
     as_padding,
@@ -31,8 +29,10 @@ from jax_rnn._trees import (
     as_reset_carry,
     check_batch_axes,
 )
-from jax_rnn._types import ArrayOrList, Implementation, PyTree, Shape
-from jax_rnn._watch import call_watched
+from jax_rnn._engine import loop, time
+from jax_rnn._engine.devices import on_each_platform
+from jax_rnn._engine.loop import Arrays, Loop
+from jax_rnn._engine.time import Rules, Steps
 
 State = TypeVar("State")
 Output = TypeVar("Output")
@@ -101,11 +101,11 @@ def unroll(
         cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
         reverse, checkpoint_every, key, length, padding_value, product_dtype, implementation,
     )  # fmt: skip
-    if _compat.is_on("jax_disable_jit") and implementation in (None, "xla"):
+    if compat.is_on("jax_disable_jit") and implementation in (None, "xla"):
         return _run_untraced(layout, step, given)
     traced, given = _trace(layout, step, given, implementation)
     program = _Program(layout, traced, tuple(choice.routes(implementation, None).items()))
-    run = _tracing.compiled(program) if traced.cell.can_be_kept else program
+    run = tracing.compiled(program) if traced.cell.can_be_kept else program
     return with_nan_results((given.mask, given.resets), layout.time_axis, run(given))
 
 
@@ -219,7 +219,7 @@ class _Program:
 def _run_untraced(layout: _Layout, step: time.TimedStep, given: _Given) -> tuple[PyTree, PyTree]:
     """Under `jax.disable_jit`, where the cell is to see numbers."""
     axis, steps, rules = len(layout.batch_shape), layout.steps_of(given), given.rules
-    if steps.real is not None and _compat.is_transforming():
+    if steps.real is not None and compat.is_transforming():
         # A cell that branches on its numbers cannot be traced, and then is shown zeros.
         with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             traced, given = _trace(layout, step, given, None)

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_rnn import _compat
-from jax_rnn._sharding import zeros_of_type
+from jax_rnn._base import compat
+from jax_rnn._base.sharding import zeros_of_type
 
 JVP, VJP = "custom_jvp_call", "custom_vjp_call"
 
@@ -32,7 +32,7 @@ def has_rule(eqn: Any) -> bool:
 
 def is_unknown(eqn: Any) -> bool:
     """Whether the primitive may hide a rule that cannot be traced here."""
-    is_plain = eqn.primitive.name in _PLAIN or eqn.primitive in _compat.array_primitives()
+    is_plain = eqn.primitive.name in _PLAIN or eqn.primitive in compat.array_primitives()
     return not is_plain and not has_rule(eqn)
 
 
@@ -48,7 +48,7 @@ def trace_rule(eqn: Any) -> Any:
 
     def with_derivatives(operands: list[jax.Array], seeds: list[jax.Array]) -> Any:
         def call(moving: list[jax.Array]) -> Any:
-            results = _compat.bind(eqn, _replaced(operands, differentiable, moving))
+            results = compat.bind(eqn, _replaced(operands, differentiable, moving))
             return list(itertools.compress(results, inexact)), results
 
         moving = list(itertools.compress(operands, differentiable))
@@ -90,13 +90,13 @@ def with_rules(eqns: Sequence[Any], callers: frozenset[str] = frozenset()) -> It
     A rule is not traced if it is known to be JAX's, or again inside itself.
     """
     for eqn in eqns:
-        is_new = has_rule(eqn) and _compat.rule_source(eqn) not in callers
-        rule = trace_rule(eqn) if is_new and not _compat.has_stock_rule(eqn) else None
+        is_new = has_rule(eqn) and compat.rule_source(eqn) not in callers
+        rule = trace_rule(eqn) if is_new and not compat.has_stock_rule(eqn) else None
         yield eqn, rule
-        for inner in _compat.jaxprs_in_params(eqn.params):
+        for inner in compat.jaxprs_in_params(eqn.params):
             yield from with_rules(inner.eqns, callers)
         if rule is not None:
-            yield from with_rules(rule.jaxpr.eqns, callers | {_compat.rule_source(eqn)})
+            yield from with_rules(rule.jaxpr.eqns, callers | {compat.rule_source(eqn)})
 
 
 def has_effects(eqns: Sequence[Any]) -> bool:
@@ -114,19 +114,19 @@ def with_closure_as_operands(eqn: Any) -> tuple[Any, list[jax.Array]]:
 
     A kernel's derivatives may be traced while it is lowered, when those tracers are long gone.
     """
-    rule = None if not has_rule(eqn) or _compat.has_stock_rule(eqn) else trace_rule(eqn)
+    rule = None if not has_rule(eqn) or compat.has_stock_rule(eqn) else trace_rule(eqn)
     if rule is None or not any(isinstance(const, jax.core.Tracer) for const in rule.consts):
         return None, []
-    jaxpr, count = _compat.without_constants(rule), len(eqn.outvars)
+    jaxpr, count = compat.without_constants(rule), len(eqn.outvars)
     differentiable, inexact = _differentiable(eqn), _inexact(eqn.outvars)
 
     def primal(closure: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
         inner = eqn.params["call_jaxpr"]
-        return _compat.eval_jaxpr(inner.jaxpr, inner.consts, *operands)
+        return compat.eval_jaxpr(inner.jaxpr, inner.consts, *operands)
 
     def run_rule(arguments: Any, seeds: Iterable[jax.Array]) -> Any:
         closure, operands = arguments
-        results = _compat.eval_jaxpr(jaxpr, closure, *operands, *seeds)
+        results = compat.eval_jaxpr(jaxpr, closure, *operands, *seeds)
         return results[:count], results[count:]
 
     def jvp(arguments: Any, tangents: Any) -> Any:

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_rnn._base.sharding import with_rows_placed_like
+from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.gated import DEFAULT_INITIALIZERS, gated_cell
-from jax_rnn._checks import as_array, as_float_dtype, as_key, is_float
-from jax_rnn._packing.layout import PackedCell, is_packed
+from jax_rnn._checks.arrays import as_array, as_float_dtype, as_key, is_float
+from jax_rnn._checks.scalars import as_size
 from jax_rnn._params import Carry, Initializer, StackParams
-from jax_rnn._sharding import laid_out_like
-from jax_rnn._spec import GatedSpec, Spec, as_size, cell_input_sizes, check_spec
-from jax_rnn._types import PyTree, Shape
+from jax_rnn._spec import GatedSpec, Spec, cell_input_sizes, check_spec
+from jax_rnn._weights.packed import PackedCell, is_packed
 
 
 def param_types(spec: Spec) -> StackParams:
@@ -118,7 +119,7 @@ def zero_carry(
     if dtype is None and is_float(x):
         with jax.numpy_dtype_promotion("standard"):
             chosen = jnp.result_type(x, chosen)
-    return laid_out_like(zero_carry(spec, x.shape[:-1], chosen), x)
+    return with_rows_placed_like(zero_carry(spec, x.shape[:-1], chosen), x)
 
 
 def check_cell_count(name: str, entries: object, spec: Spec, source: str) -> Sequence[object]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jax_rnn import _compat
+from jax_rnn._base import compat
 
 Tree = TypeVar("Tree")
 
@@ -19,22 +19,22 @@ def vary_like(tree: Tree, *others: Any) -> Tree:
 
     A scan's carry needs this to keep its type, and shared weights to have their gradients summed.
     """
-    axes = frozenset().union(*map(_compat.varying_axes, jax.tree.leaves(others)))
+    axes = frozenset().union(*map(compat.varying_axes, jax.tree.leaves(others)))
 
     def vary(leaf: Any) -> Any:
-        missing = tuple(sorted(axes - _compat.varying_axes(leaf)))
-        return _compat.make_varying(leaf, missing) if missing else leaf
+        missing = tuple(sorted(axes - compat.varying_axes(leaf)))
+        return compat.make_varying(leaf, missing) if missing else leaf
 
     return jax.tree.map(vary, tree)
 
 
 def explicit_axes(array: Any) -> tuple[Any, ...]:
     """For each axis of `array`, the explicit mesh axes that split it, or None."""
-    spec = _compat.partitions(_compat.type_of(array).sharding.spec)
+    spec = compat.partitions(compat.type_of(array).sharding.spec)
     return spec + (None,) * (array.ndim - len(spec))
 
 
-def laid_out_like(tree: Tree, x: Any) -> Tree:
+def with_rows_placed_like(tree: Tree, x: Any) -> Tree:
     """Spreads `[*batch, ...]` leaves over devices like the rows of `x`, `[*batch, any]`."""
     concrete = not isinstance(x, jax.core.Tracer)
     sharding = getattr(x, "sharding", None) if concrete else None
@@ -48,7 +48,7 @@ def laid_out_like(tree: Tree, x: Any) -> Tree:
 
 def zeros_for(x: Any, features: int, dtype: Any) -> jax.Array:
     """Zeros of shape `[*batch, features]`, laid out over devices like `x`, `[*batch, any]`."""
-    return laid_out_like(jnp.zeros((*x.shape[:-1], features), dtype), x)
+    return with_rows_placed_like(jnp.zeros((*x.shape[:-1], features), dtype), x)
 
 
 def laid_out_as(
@@ -63,7 +63,7 @@ def laid_out_as(
 
 def type_without_axis(array: jax.Array, axis: int) -> Any:
     """The type of one slice of `array`, with its sharding, though there be no slice."""
-    aval, keep = _compat.type_of(array), [n for n in range(array.ndim) if n != axis]
+    aval, keep = compat.type_of(array), [n for n in range(array.ndim) if n != axis]
     spec = PartitionSpec(*(explicit_axes(array)[n] for n in keep))
     return aval.update(
         shape=tuple(array.shape[n] for n in keep), sharding=aval.sharding.update(spec=spec)
@@ -92,4 +92,4 @@ def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
     split = [leaf for leaf in jax.tree.leaves(tree) if any(explicit_axes(leaf))]
     if not split or not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
-    return jax.sharding.use_abstract_mesh(_compat.type_of(split[0]).sharding.mesh)
+    return jax.sharding.use_abstract_mesh(compat.type_of(split[0]).sharding.mesh)

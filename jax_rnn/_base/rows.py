@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_rnn._sharding import explicit_axes
-from jax_rnn._tracing import has_tracers
+from jax_rnn._base.sharding import explicit_axes
+from jax_rnn._base.tracing import has_tracers
 
 Tree = TypeVar("Tree")
 

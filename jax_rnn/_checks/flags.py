@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_rnn._types import PyTree
+from jax_rnn._base.types import PyTree
 
 
 def as_booleans(flags: PyTree) -> PyTree:

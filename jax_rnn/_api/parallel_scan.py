@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_rnn._types import PyTree
+from jax_rnn._base.types import PyTree
 
 _MOST_EXPONENT = 2**29  # The sum of two does not wrap around.
 

@@ -1,6 +1,6 @@
 """Reads one named tuple as another by its names, since libraries order a state differently."""
 
-from jax_rnn._types import PyTree
+from jax_rnn._base.types import PyTree
 
 _SHORT_NAMES = {"cell": "c", "cell_state": "c", "hidden": "h", "hidden_state": "h"}
 

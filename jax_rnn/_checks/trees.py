@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._checks import as_array, as_float_array, is_float
-from jax_rnn._types import PyTree, Shape, TreeDef
+from jax_rnn._base.types import PyTree, Shape, TreeDef
+from jax_rnn._checks.arrays import as_array, as_float_array, is_float
 
 _KINDS = (jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating)
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rnn._base.types import PyTree
 from jax_rnn._cells import cell_of
-from jax_rnn._checks import as_float_array, is_float
+from jax_rnn._checks.arrays import as_float_array, is_float
 from jax_rnn._params import CellParams, StackParams
 from jax_rnn._spec import GatedSpec, Spec, check_spec
-from jax_rnn._state import cell_shapes, check_params, param_types
-from jax_rnn._types import PyTree
+from jax_rnn._weights.trees import cell_shapes, check_params, param_types
 
 
 def _layout(spec: Spec) -> list[tuple[int, jax.ShapeDtypeStruct]]:

@@ -1,0 +1,1 @@
+"""The functions that users call. Each checks its arguments, then hands them on."""

@@ -1,0 +1,1 @@
+"""Checks of arguments, whose errors name the cause."""

@@ -1,1 +1,0 @@
-"""Weights that are laid out ahead of their calls, and products in lower precision."""

@@ -1,0 +1,1 @@
+"""A stack's parameters: as trees, as one vector, and packed for inference."""
