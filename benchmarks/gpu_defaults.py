@@ -17,7 +17,7 @@ import jax_rnn
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends.cudnn import comparison
 from jax_rnn._spec import GatedSpec
-from jax_rnn._transforms.kernel import Gradients, Results
+from jax_rnn._transforms.kernel import PerOperand, Results
 
 # Specs with their rows and steps: the timed cases, and each side of the algorithms' limits.
 SIZES: tuple[tuple[GatedSpec, int, int], ...] = (
@@ -57,7 +57,7 @@ def check_size(
             return Results(*jax_rnn.rnn(spec, *arrays, seq_lengths=lengths))
 
         trained, pull_back = jax.vjp(layer, *arrays)
-        return comparison.Answer(layer(*arrays), trained, Gradients(*pull_back(cotangents)))
+        return comparison.Answer(layer(*arrays), trained, PerOperand(*pull_back(cotangents)))
 
     with jax.default_matmul_precision(precision):
         line = jax_rnn.explain(spec, *operands[:3], seq_lengths=lengths)

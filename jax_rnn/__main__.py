@@ -11,7 +11,7 @@ import numpy as np
 
 import jax_rnn
 from jax_rnn._backends import cpu, table
-from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._backends.layer_kernel import LayerKernel
 from jax_rnn._compiler.emitter import Emitter
 
 __all__: list[str] = []

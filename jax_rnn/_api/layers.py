@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_rnn._api.pack import check_packed, check_product_dtype, without_derivatives
-from jax_rnn._backends import choice
+from jax_rnn._backends import choice, stacks
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
 from jax_rnn._checks.arrays import as_features, as_flags, as_key, as_lengths, is_float
 from jax_rnn._checks.named import named_like
@@ -76,7 +76,7 @@ def rnn(
         >>> outputs.shape, bool(outputs[1, 2:].any())
         ((2, 5, 8), False)
     """
-    carry, outputs = choice.run_stack(*check_call(
+    carry, outputs = stacks.run_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
         dropout_key, checkpoint_every, implementation, product_dtype=product_dtype,
     ))  # fmt: skip
@@ -160,7 +160,7 @@ def explain(
         >>> jax_rnn.explain(spec, params, jnp.ones((2, 5, 3)), implementation="xla")
         'xla: the scan, as asked'
     """
-    return choice.explain_stack(*check_call(
+    return stacks.explain_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
         dropout_key, checkpoint_every, implementation, product_dtype=product_dtype,
     ))  # fmt: skip

@@ -207,7 +207,7 @@ def _in_parallel(
     a = jnp.broadcast_to(a, (*a.shape[:axis], b.shape[axis], a.shape[-1]))
     if mask is not None:
         a, b = jnp.where(mask[..., None], a, 1), jnp.where(mask[..., None], b, 0)
-    cut = None if resets is None else time.restarts(resets, mask, backward=reverse)[..., None]
+    cut = None if resets is None else time.restarts(resets, mask, reverse=reverse)[..., None]
     if cut is not None:
         a = jnp.broadcast_to(a, (*cut.shape[:-1], a.shape[-1]))
 

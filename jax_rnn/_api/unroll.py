@@ -32,6 +32,7 @@ from jax_rnn._checks.trees import (
 from jax_rnn._engine import loop, time
 from jax_rnn._engine.devices import on_each_platform
 from jax_rnn._engine.loop import Arrays, Loop
+from jax_rnn._engine.settings import Settings
 from jax_rnn._engine.time import Rules, Steps
 
 State = TypeVar("State")
@@ -183,7 +184,7 @@ class _Layout:
         timed = given.inputs, *as_booleans((given.mask, given.resets))
         inputs, mask, resets = time.move_axis(timed, self.time_axis, axis)
         real = time.real_steps(given.lengths, mask, self.steps)
-        restart = None if resets is None else time.restarts(resets, real, backward=self.reverse)
+        restart = None if resets is None else time.restarts(resets, real, reverse=self.reverse)
         shape = (1,) * axis + (self.steps,)
         numbers = lax.broadcasted_iota(jnp.int32, shape, axis) if self.is_timed else None
         return Steps(inputs, real, restart, numbers)
@@ -225,7 +226,7 @@ def _run_untraced(layout: _Layout, step: time.TimedStep, given: _Given) -> tuple
             traced, given = _trace(layout, step, given, None)
             rules = layout.arrays(traced, given).rules
     final, outputs = time.scan_steps(
-        step, given.carry, steps, rules, backward=layout.reverse, axis=axis
+        step, given.carry, steps, rules, reverse=layout.reverse, axis=axis
     )
     results = final, time.move_axis(outputs, axis, layout.time_axis)
     return with_nan_results((given.mask, given.resets), layout.time_axis, results)
@@ -236,10 +237,12 @@ def _trace(
 ) -> tuple[Loop, _Given]:
     carry = loop.as_loop_carry(given.carry, given._replace(rules=Rules()))
     cell, constants = loop.trace_cell(step, carry, given.inputs, layout.time_axis, layout.is_timed)
-    time_major = layout.time_axis == 0
-    precision = jax.default_matmul_precision.value
-    settings = layout.reverse, time_major, implementation, precision, layout.product_dtype
-    traced = Loop(cell, layout.batch_shape, *settings)
+    settings = Settings(
+        layout.batch_shape, layout.steps, layout.time_axis == 0, layout.reverse,
+        layout.checkpoint_every, jax.default_matmul_precision.value, layout.product_dtype,
+        implementation,
+    )  # fmt: skip
+    traced = Loop(cell, settings)
     return traced, given._replace(carry=carry, constants=constants)
 
 

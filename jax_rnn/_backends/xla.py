@@ -75,7 +75,7 @@ def _scan(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules)
         step = call.cell.recurrence(params, _transposed_once)
     else:
         step = call.cell.bind(params, _transposed_once)
-    return scan_steps(layers.reporting(call, step), carry, steps, rules, backward=call.spec.reverse)
+    return scan_steps(layers.reporting(call, step), carry, steps, rules, reverse=call.spec.reverse)
 
 
 def _maps(call: Call, params: PyTree) -> list[tuple[jax.Array, jax.Array | None]]:
@@ -128,7 +128,7 @@ def _late_gradients(call: Call, primals: PyTree, tangents: PyTree) -> PyTree:
             return state, (y, [vector for (vector,) in seen])
 
         timed = steps._replace(inputs=inputs)
-        final, (ys, seen) = scan_steps(step, carry, timed, rules, backward=call.spec.reverse)
+        final, (ys, seen) = scan_steps(step, carry, timed, rules, reverse=call.spec.reverse)
         return (final, ys), seen
 
     lead = jax.tree.leaves(mapped)[0]

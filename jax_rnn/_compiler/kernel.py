@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn._base.sharding import vary_like
-from jax_rnn._base.types import Implementation, PyTree
+from jax_rnn._base.types import PyTree
 from jax_rnn._compiler import passes
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.graph import Node
@@ -19,20 +19,11 @@ from jax_rnn._compiler.passes import Core, Pass, Training
 from jax_rnn._compiler.shared import evaluator
 from jax_rnn._compiler.split import Abilities
 from jax_rnn._engine import loop, padding
+from jax_rnn._engine.settings import Settings
 from jax_rnn._engine.time import Rules, Steps, scan_steps
 from jax_rnn._transforms import groups
 from jax_rnn._transforms.flow import Flow, Leaf
-from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
-
-
-class Settings(NamedTuple):
-    """What is static about a compiled loop, beside its step."""
-
-    implementation: Implementation
-    precision: str | None
-    backward: bool
-    time_major: bool
-    product_dtype: str | None = None  # See `Loop`.
+from jax_rnn._transforms.kernel import Kernel, Operands, PerOperand, Results
 
 
 class Ran(NamedTuple):
@@ -53,8 +44,8 @@ class CompiledKernel(Kernel[Settings]):
         self.core, self.inference = core, passes.inference(core, self.abilities())
         self.prepare(self.inference)
         self._training: Training | None = None
-        self._moving, self._used = Gradients((), (), (), ()), Results((), ())
-        self._specialized: dict[tuple[Gradients, Results], Self | str] = {}
+        self._moving, self._used = PerOperand((), (), (), ()), Results((), ())
+        self._specialized: dict[tuple[PerOperand, Results], Self | str] = {}
 
     @classmethod
     @abc.abstractmethod
@@ -87,16 +78,16 @@ class CompiledKernel(Kernel[Settings]):
 
         def run_batch(inputs: PyTree, carry: PyTree, mask: PyTree, fixed: PyTree) -> Results:
             def cell(state: PyTree, x: PyTree, _: jax.Array | None) -> PyTree:
-                return self.core.step(Gradients(weights, x, state, fixed))
+                return self.core.step(PerOperand(weights, x, state, fixed))
 
             steps, rules = Steps(inputs, mask), Rules()
             if mask is not None:
                 traced, constants = loop.trace_cell(cell, carry, inputs, len(shape), False)
                 constants, rules = padding.with_stand_ins(
-                    traced, constants, carry, steps, rules, backward=call.backward
+                    traced, constants, carry, steps, rules, reverse=call.reverse
                 )
                 cell = functools.partial(traced, constants)  # type: ignore[assignment]
-            options: PyTree = {"backward": call.backward, "axis": len(shape)}
+            options: PyTree = {"reverse": call.reverse, "axis": len(shape)}
             return Results(*scan_steps(cell, carry, steps, rules, **options))
 
         # The step was traced for one batch, and `vmap` may have joined several.
@@ -113,7 +104,7 @@ class CompiledKernel(Kernel[Settings]):
     def flow(self, operands: Operands) -> Flow:
         return self.core.flow
 
-    def for_gradients(self, call: Settings, moving: Gradients) -> Self | None:
+    def for_gradients(self, call: Settings, moving: PerOperand) -> Self | None:
         found = self.differentiated(moving)
         return None if isinstance(found, str) else found
 
@@ -121,7 +112,7 @@ class CompiledKernel(Kernel[Settings]):
         found = self.differentiated(self._moving, used)
         return None if isinstance(found, str) else found
 
-    def differentiated(self, moving: Gradients, used: Results | None = None) -> Self | str:
+    def differentiated(self, moving: PerOperand, used: Results | None = None) -> Self | str:
         """The kernel for the gradients of these operands, or why there is none.
 
         By default every result that has a tangent has a cotangent.
@@ -148,7 +139,7 @@ class CompiledKernel(Kernel[Settings]):
         return self._training
 
     def _arrays(self, operands: Operands) -> dict[str, PyTree]:
-        return {kind: getattr(operands, kind) for kind in Gradients._fields}
+        return {kind: getattr(operands, kind) for kind in PerOperand._fields}
 
     def infer(self, call: Settings, operands: Operands) -> Results:
         return Results(*self.run(call, self.inference, self._arrays(operands), operands.mask)[:2])
@@ -164,8 +155,8 @@ class CompiledKernel(Kernel[Settings]):
         outputs: PyTree,
         residuals: tuple[jax.Array, ...],
         cotangents: Results,
-        wanted: Gradients,
-    ) -> Gradients:
+        wanted: PerOperand,
+    ) -> PerOperand:
         moving = self._moving._replace(carry=self._used.carry)
         arrays = self._arrays(operands) | {
             "saved": residuals,
@@ -184,8 +175,8 @@ class CompiledKernel(Kernel[Settings]):
         weights = groups.repeat(operands.weights, groups.count(operands.carry))
         d_weights = vary_like(groups.for_each(finish, weights, list(ran.totals.values())), weights)
         count = sum(moving.carry)
-        found = Gradients(d_weights, ran.outputs, ran.carry[:count], ran.carry[count:])
-        return Gradients(*(_spread(*pair) for pair in zip(found, moving, strict=True)))
+        found = PerOperand(d_weights, ran.outputs, ran.carry[:count], ran.carry[count:])
+        return PerOperand(*(_spread(*pair) for pair in zip(found, moving, strict=True)))
 
 
 def _spread(gradients: list[jax.Array], moving: tuple[bool, ...]) -> list[jax.Array | None]:

@@ -19,7 +19,7 @@ from jax_rnn._compiler.rows import Builder, Rows, Value
 from jax_rnn._compiler.shared import Shared, in_order
 from jax_rnn._compiler.split import Abilities
 from jax_rnn._transforms.flow import Flow
-from jax_rnn._transforms.kernel import Gradients, Results
+from jax_rnn._transforms.kernel import PerOperand, Results
 
 T = TypeVar("T")
 
@@ -27,10 +27,10 @@ T = TypeVar("T")
 class Core(NamedTuple):
     """The part of a step that stays in the loop."""
 
-    # From a `Gradients` of lists, with `[*row_shape, width]` arrays for all but the weights, to the
+    # From a `PerOperand` of lists, with `[*row_shape, width]` for all but the weights, to the
     # lists of the new carry and of the results.
-    step: Callable[[Gradients], tuple[list[jax.Array], list[jax.Array]]]
-    types: Gradients
+    step: Callable[[PerOperand], tuple[list[jax.Array], list[jax.Array]]]
+    types: PerOperand
     row_shape: Shape
     flow: Flow
 
@@ -38,7 +38,7 @@ class Core(NamedTuple):
 class Place(NamedTuple):
     """Where an input node's values come from."""
 
-    kind: str  # A field of `Gradients`, "saved", "d_carry", "d_outputs" or "d_fixed".
+    kind: str  # A field of `PerOperand`, "saved", "d_carry", "d_outputs" or "d_fixed".
     number: int
 
 
@@ -132,21 +132,21 @@ def _with_rows(core: Core) -> Core:
     if core.row_shape:
         return core
     rows = jax.tree.map(lambda aval: aval.update(shape=(2, *aval.shape)), core.types[1:])
-    step = jax.vmap(core.step, [Gradients(None, 0, 0, 0)])
-    return Core(step, Gradients(core.types.weights, *rows), (2,), core.flow)
+    step = jax.vmap(core.step, [PerOperand(None, 0, 0, 0)])
+    return Core(step, PerOperand(core.types.weights, *rows), (2,), core.flow)
 
 
 def inference(core: Core, abilities: Abilities) -> Pass:
     """The forward pass that saves nothing."""
     step, types, rows, _ = _with_rows(core)
     builder, nodes, (carry, outputs) = _trace(
-        lambda arrays: step(Gradients(**arrays)), types._asdict(), rows, abilities
+        lambda arrays: step(PerOperand(**arrays)), types._asdict(), rows, abilities
     )
     return Pass(builder.graph, nodes["carry"], _refs(builder, carry), _refs(builder, outputs))
 
 
 def training(
-    core: Core, moving: Gradients, possible: Results, used: Results, abilities: Abilities
+    core: Core, moving: PerOperand, possible: Results, used: Results, abilities: Abilities
 ) -> Training:
     """Differentiates the step before it is flattened, so that custom rules keep their meaning.
 
@@ -187,24 +187,24 @@ def training(
 
 
 def _differentiate(
-    step: Callable[[Gradients], PyTree],
+    step: Callable[[PerOperand], PyTree],
     arrays: dict[str, list[jax.Array]],
-    moving: Gradients,
+    moving: PerOperand,
     used: Results,
-) -> tuple[PyTree, Gradients]:
+) -> tuple[PyTree, PerOperand]:
     """The step's results, and the gradients of the operands that move."""
 
-    def of_moving(parts: Gradients) -> PyTree:
+    def of_moving(parts: PerOperand) -> PyTree:
         given = {kind: iter(part) for kind, part in parts._asdict().items()}
 
         def merged(kind: str, flags: tuple[bool, ...]) -> list[jax.Array]:
             pairs = zip(arrays[kind], flags, strict=True)
             return [next(given[kind]) if moves else array for array, moves in pairs]
 
-        results = step(Gradients(*map(merged, Gradients._fields, moving)))
+        results = step(PerOperand(*map(merged, PerOperand._fields, moving)))
         return _flagged(results, used), results
 
-    parts = Gradients(*_flagged([arrays[kind] for kind in Gradients._fields], moving))
+    parts = PerOperand(*_flagged([arrays[kind] for kind in PerOperand._fields], moving))
     _, pull_back, results = jax.vjp(of_moving, parts, has_aux=True)
     return results, pull_back(_flagged((arrays["d_carry"], arrays["d_outputs"]), used))[0]
 
@@ -214,7 +214,7 @@ def _flagged(lists: Iterable[list[T]], flags: Iterable[Sequence[bool]]) -> list[
 
 
 def _backward(
-    builder: Builder, d_carry: list[Node], gradients: Gradients, moving: Gradients, used: Results
+    builder: Builder, d_carry: list[Node], gradients: PerOperand, moving: PerOperand, used: Results
 ) -> Pass:
     graph = builder.graph
     if any(isinstance(g, Rows) or not (g.is_total or g.literal == 0) for g in gradients.weights):
@@ -236,7 +236,7 @@ def _backward(
     return backward
 
 
-def _result_types(step: Callable[..., PyTree], types: Gradients) -> PyTree:
+def _result_types(step: Callable[..., PyTree], types: PerOperand) -> PyTree:
     closed, shapes = jax.make_jaxpr(step, return_shape=True)(types)
     return jax.tree.unflatten(jax.tree.structure(shapes), closed.out_avals)
 

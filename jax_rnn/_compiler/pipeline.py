@@ -24,7 +24,7 @@ from jax_rnn._compiler import equations
 from jax_rnn._compiler.emitter import Compiled, Emitter, Unsupported
 from jax_rnn._compiler.equations import Equation, Var, free_vars
 from jax_rnn._compiler.graph import MOST_COLUMNS, MOST_NODES
-from jax_rnn._compiler.kernel import CompiledKernel, Settings
+from jax_rnn._compiler.kernel import CompiledKernel
 from jax_rnn._compiler.layout import Layout, Timed
 from jax_rnn._compiler.passes import Core
 from jax_rnn._compiler.split import Split, split
@@ -34,7 +34,7 @@ from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import guarded_step, move_axis, padded
 from jax_rnn._transforms import autodiff
 from jax_rnn._transforms.flow import Flow, Leaf
-from jax_rnn._transforms.kernel import Gradients, Operands
+from jax_rnn._transforms.kernel import Operands, PerOperand
 
 # What work outside the loop may hold at once, beside as much again as the inputs and outputs take.
 # Past that the loop runs in chunks. docs/custom-cells.md states it.
@@ -57,7 +57,7 @@ class Compiler(Emitter):
         return self._unavailable()
 
     def compile(self, loop: Loop, arrays: Arrays) -> Compiled:
-        steps, rows = loops.length(loop, arrays.steps), math.prod(loop.batch_shape)
+        steps, rows = loops.length(loop, arrays.steps), math.prod(loop.settings.batch_shape)
         shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
         if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
             raise Unsupported("the compiler takes no symbolic sizes")
@@ -70,10 +70,12 @@ class Compiler(Emitter):
             return Compiled(
                 functools.partial(loops.scan, loop), lambda: "no loop, as nothing is carried"
             )
-        if steps == 1 and loop.implementation is None:
+        if steps == 1 and loop.settings.implementation is None:
             raise Unsupported("a single step has no loop to compile")
         whole = [explicit_axes(array) for array in arrays.constants]
-        whole += [explicit_axes(a)[bool(loop.batch_shape) :] for a in jax.tree.leaves(arrays[1:])]
+        whole += [
+            explicit_axes(a)[bool(loop.settings.batch_shape) :] for a in jax.tree.leaves(arrays[1:])
+        ]
         if any(map(any, whole)):
             raise Unsupported("an array is split over an explicit mesh, and not by rows alone")
         plan = _Plan(self._kind, loop, arrays)
@@ -108,20 +110,22 @@ def _split_step(kind: type[CompiledKernel], loop: Loop, arrays: Arrays, skips: b
 
     steps = arrays.steps._replace(real=None) if skips else arrays.steps
     types = jax.tree.map(jax.typeof, arrays)._replace(
-        steps=jax.tree.map(lambda leaf: type_without_axis(leaf, len(loop.batch_shape)), steps)
+        steps=jax.tree.map(
+            lambda leaf: type_without_axis(leaf, len(loop.settings.batch_shape)), steps
+        )
     )
     closed, result_types = jax.make_jaxpr(step, return_shape=True)(types)
     flat = list(map(Var, closed.in_avals))
     flat_steps, results = equations.flatten(closed, flat, keep_rules=True)
     flat_steps, results = equations.without_repeats(flat_steps, results)
     arguments = jax.tree.unflatten(jax.tree.structure(types), flat)
-    if loop.implementation is None:
+    if loop.settings.implementation is None:
         timed = jax.tree.leaves((arguments.carry, arguments.steps))
-        _check_quick_to_compile(flat_steps, timed, math.prod(loop.batch_shape))
+        _check_quick_to_compile(flat_steps, timed, math.prod(loop.settings.batch_shape))
     new_carry, outputs = jax.tree.unflatten(jax.tree.structure(result_types), results)
     trees = arguments.carry, arguments.steps._replace(time=None), arguments.steps.time
     variables = map(jax.tree.leaves, (*trees, new_carry, outputs))
-    parts = split(flat_steps, *variables, loop.batch_shape, kind.abilities())  # type: ignore[call-arg, arg-type]
+    parts = split(flat_steps, *variables, loop.settings.batch_shape, kind.abilities())  # type: ignore[call-arg, arg-type]
     return _Step(arguments, new_carry, outputs, parts)
 
 
@@ -150,13 +154,13 @@ class _Plan:
             self.skips = False
             self.step = _split_step(kind, loop, arrays, skips=False)
         self.parts, self.carry = self.step.parts, jax.tree.leaves(self.step.arguments.carry)
-        self.layout = Layout(loop.batch_shape, loop.time_major, self.parts.axes)
+        self.layout = Layout(loop.settings.batch_shape, loop.settings.time_major, self.parts.axes)
         types = self._core_types(arrays)
         self.kernel = kind(Core(self._core_step, types, self.layout.row_shape, self._flow()))
 
     def _flow(self) -> Flow:
         parts = self.parts
-        operands = Gradients(parts.weights, parts.streams, self.carry, parts.fixed)
+        operands = PerOperand(parts.weights, parts.streams, self.carry, parts.fixed)
         sources = {
             var: frozenset([Leaf(field, number)])
             for field, variables in operands._asdict().items()
@@ -170,7 +174,7 @@ class _Plan:
         results = jax.tree.leaves(self.step.new_carry), parts.results
         return Flow(*([sources.get(var, frozenset()) for var in each] for each in results))
 
-    def _core_step(self, operands: Gradients) -> tuple[list[jax.Array], list[jax.Array]]:
+    def _core_step(self, operands: PerOperand) -> tuple[list[jax.Array], list[jax.Array]]:
         parts, layout = self.parts, self.layout
         pairs = zip(parts.weights, operands.weights, strict=False)
         known = {var: _with_repeats(var, array) for var, array in pairs}
@@ -182,14 +186,14 @@ class _Plan:
         results = [_as_float(layout.flat(var, read(var))) for var in parts.results]
         return vary_like((carry, results), operands)
 
-    def _core_types(self, arrays: Arrays) -> Gradients:
+    def _core_types(self, arrays: Arrays) -> PerOperand:
         closed, tree = jax.make_jaxpr(lambda a: self._before(a)[0], return_shape=True)(arrays)
         types = [aval.update(weak_type=False) for aval in closed.out_avals]
         operands = jax.tree.unflatten(jax.tree.structure(tree), types)
-        axis = 0 if self.loop.time_major else len(self.layout.row_shape)
+        axis = 0 if self.loop.settings.time_major else len(self.layout.row_shape)
         return operands._replace(inputs=[type_without_axis(t, axis) for t in operands.inputs])
 
-    def _before(self, arrays: Arrays) -> tuple[Gradients, dict[Var, jax.Array], Timed]:
+    def _before(self, arrays: Arrays) -> tuple[PerOperand, dict[Var, jax.Array], Timed]:
         """The kernel's operands, in memory order, and all that is known outside the loop."""
         parts, layout, variables = self.parts, self.layout, self.step.arguments
         given = jax.tree.leaves((variables.constants, variables.rules))
@@ -204,7 +208,7 @@ class _Plan:
             if parts.before:  # The kernel itself never reads a skipped step.
                 inputs = padded(steps.inputs, arrays.steps.real, arrays.rules.shown_inputs)  # type: ignore[arg-type]
                 steps = steps._replace(inputs=inputs)
-        axis = len(self.loop.batch_shape)
+        axis = len(self.loop.settings.batch_shape)
         pairs = zip(jax.tree.leaves(variables.steps), jax.tree.leaves(steps), strict=True)
         timed = {var: (array, axis) for var, array in pairs}
         made = {var for equation in parts.before for var in equation.outputs}
@@ -214,7 +218,7 @@ class _Plan:
         pairs = zip(self.carry, jax.tree.leaves(arrays.carry), strict=True)
         carry = [_as_float(layout.flat(var, array)) for var, array in pairs]
         length = loops.length(self.loop, arrays.steps)
-        operands = Gradients(
+        operands = PerOperand(
             # A kernel needs one array of each, to learn its sizes from.
             [_without_repeats(read(v), parts.uniform.get(v, ())) for v in parts.weights]
             or [jnp.zeros(())],
@@ -238,17 +242,17 @@ class _Plan:
         inputs, carry, mask, fixed = with_rows_placed_like(
             (list(map(layout.joined, inputs)), carry, mask, fixed), jax.lax.stop_gradient(carry[0])
         )
-        static = loop.implementation, loop.precision, loop.backward, loop.time_major
         operands = Operands(weights, inputs, carry, mask, None, fixed)
-        settings = Settings(*static, loop.product_dtype)
-        final, results = autodiff.run(self.kernel, settings, operands, loop.time_major)
+        final, results = autodiff.run(
+            self.kernel, loop.settings, operands, loop.settings.time_major
+        )
 
         timed |= {var: layout.parted(var, a) for var, a in zip(parts.results, results, strict=True)}
         outputs = jax.tree.leaves(self.step.outputs)
         timed |= layout.over_time(
             parts.after, constants, timed, [v for v in outputs if v not in timed]
         )
-        axis = len(loop.batch_shape)
+        axis = len(loop.settings.batch_shape)
         finals = [layout.shaped(var, array) for var, array in zip(self.carry, final, strict=True)]
         return (
             jax.tree.unflatten(jax.tree.structure(arrays.carry), finals),
@@ -269,14 +273,14 @@ class _Plan:
         inner = (jaxpr for e in outside for jaxpr in compat.jaxprs_in_params(e.params))
         inside += [size(eqn.outvars) for jaxpr in inner for eqn in nested_equations(jaxpr.eqns)]
         held = size(crossing - ends) + 2 * max(inside, default=0)
-        held += self.kernel.bytes_held() * math.prod(self.loop.batch_shape)
+        held += self.kernel.bytes_held() * math.prod(self.loop.settings.batch_shape)
         return max(1, (_SPARE_BYTES + steps * size(ends)) // held) if held else None
 
     def describe(self) -> str:
         """A few words for `explain`."""
-        moving = Gradients(*(tuple(map(is_float, own)) for own in self.kernel.core.types))
+        moving = PerOperand(*(tuple(map(is_float, own)) for own in self.kernel.core.types))
         line, found = (
-            self.kernel.describe(self.loop.product_dtype),
+            self.kernel.describe(self.loop.settings.product_dtype),
             self.kernel.differentiated(moving),
         )
         if count := len(self.parts.before) + len(self.parts.after):

@@ -23,7 +23,7 @@ class Direction(NamedTuple):
     """One way through time."""
 
     run: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]  # Of the carry and a chunk of inputs.
-    backward: bool
+    reverse: bool
     carry: PyTree
 
 
@@ -57,7 +57,7 @@ def run(
     wholes, outputs = move_axis((inputs, outputs), axis, time_axis)
 
     def advance(state: PyTree, done: jax.Array | int, length: int) -> PyTree:
-        starts = jnp.array([steps - done - length if d.backward else done for d in directions])
+        starts = jnp.array([steps - done - length if d.reverse else done for d in directions])
         chunks = jax.tree.map(lambda whole: _read(whole, starts, length, time_axis), wholes)
         finals, parts = [], []
         for index, (direction, carry) in enumerate(zip(directions, state[0], strict=True)):

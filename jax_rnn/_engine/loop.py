@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_rnn._base.rounding import Narrow
 from jax_rnn._base.sharding import type_without_axis, vary_like, zeros_with_axis
 from jax_rnn._base.tracing import Traced, trace
-from jax_rnn._base.types import Implementation, PyTree, Shape
+from jax_rnn._base.types import PyTree
 from jax_rnn._engine import chunks, padding
+from jax_rnn._engine.settings import Settings
 from jax_rnn._engine.time import Rules, Steps, TimedStep, scan_steps
 
 
@@ -22,12 +22,7 @@ class Loop:
     """All that is static about running a cell over time."""
 
     cell: Traced  # Of `(carry, x, time)`.
-    batch_shape: Shape
-    backward: bool
-    time_major: bool  # Whether arrays that span time have it first in memory.
-    implementation: Implementation
-    precision: str | None
-    product_dtype: Narrow | None = None  # If the cell rounds the factors of its products to it.
+    settings: Settings
 
 
 class Arrays(NamedTuple):
@@ -62,26 +57,28 @@ def trace_cell(
 
 def with_stand_ins(loop: Loop, arrays: Arrays) -> Arrays:
     """The same arrays, with what is safe to show the cell at a skipped step."""
-    constants, rules = padding.with_stand_ins(loop.cell, *arrays, backward=loop.backward)
+    constants, rules = padding.with_stand_ins(loop.cell, *arrays, reverse=loop.settings.reverse)
     return arrays._replace(constants=constants, rules=rules)
 
 
 def length(loop: Loop, steps: Steps) -> int:
     """How many steps there are."""
-    return jax.tree.leaves(steps)[0].shape[len(loop.batch_shape)]
+    return jax.tree.leaves(steps)[0].shape[len(loop.settings.batch_shape)]
 
 
 def scan(loop: Loop, arrays: Arrays) -> tuple[PyTree, PyTree]:
     """Runs the loop as the plain scan."""
     cell = functools.partial(loop.cell, arrays.constants)
-    return scan_steps(cell, *arrays[1:], backward=loop.backward, axis=len(loop.batch_shape))
+    return scan_steps(
+        cell, *arrays[1:], reverse=loop.settings.reverse, axis=len(loop.settings.batch_shape)
+    )
 
 
 def in_chunks(
     run: RunLoop, loop: Loop, arrays: Arrays, *, size: int | None, recompute: bool
 ) -> tuple[PyTree, PyTree]:
     """Gives `run` at most `size` steps at a time."""
-    axis, steps = len(loop.batch_shape), length(loop, arrays.steps)
+    axis, steps = len(loop.settings.batch_shape), length(loop, arrays.steps)
     if size is None or not chunks.is_needed(steps, size):
         return run(arrays)
 
@@ -89,11 +86,11 @@ def in_chunks(
         return run(arrays._replace(carry=carry, steps=chunk))
 
     (final,), outputs = chunks.run(
-        [chunks.Direction(run_chunk, loop.backward, arrays.carry)],
+        [chunks.Direction(run_chunk, loop.settings.reverse, arrays.carry)],
         arrays.steps,
         jax.tree.map(lambda y: zeros_with_axis(y, axis, steps), loop.cell.result_types[1]),
         size=size,
-        time_major=loop.time_major,
+        time_major=loop.settings.time_major,
         recompute=recompute,
         axis=axis,
     )

@@ -55,7 +55,7 @@ def with_stand_ins(
     steps: Steps,
     rules: Rules,
     *,
-    backward: bool,
+    reverse: bool,
 ) -> tuple[list[jax.Array], Rules]:
     """The constants and rules with which a loop over a cell of `(carry, x, time)` is safe."""
     if steps.real is None or 0 in steps.real.shape:
@@ -70,16 +70,16 @@ def with_stand_ins(
         return constants, rules
     if not needs.zeros_serve:
         constants = _spared(constants, needs.constants_by_row, steps.real.any(-1))
-    return constants, stand_ins(needs, carry, steps, rules, backward=backward)
+    return constants, stand_ins(needs, carry, steps, rules, reverse=reverse)
 
 
-def stand_ins(needs: Needs, carry: PyTree, steps: Steps, rules: Rules, *, backward: bool) -> Rules:
+def stand_ins(needs: Needs, carry: PyTree, steps: Steps, rules: Rules, *, reverse: bool) -> Rules:
     """Rules that show a row its own first real step, and an empty row another's."""
     if needs.zeros_serve:
         zeros = jax.tree.map(lambda a: np.zeros((), int if is_key(a) else a.dtype), carry)
         return Rules(rules.reset_carry, None, zeros)
     assert steps.real is not None
-    x, restart = _at_one(steps.real, (steps.inputs, steps.restart), last=backward)
+    x, restart = _at_one(steps.real, (steps.inputs, steps.restart), last=reverse)
     first = _stopped((x, restarted(carry, restart, rules)))
     return Rules(rules.reset_carry, *_lent(steps.real.any(-1), first))
 

@@ -67,7 +67,7 @@ def _run_rows(runners: Mapping[str, Runner], call: Call, weights: PyTree, rows: 
         mask, restarts = time.real_steps(lengths, mask, call.steps), None
         if resets is not None:
             ways = [runs_backward(spec, way) for way in range(spec.num_directions)]
-            restarts = jnp.stack([time.restarts(resets, mask, backward=b) for b in ways], axis=-1)
+            restarts = jnp.stack([time.restarts(resets, mask, reverse=b) for b in ways], axis=-1)
         cells = Cells(weights[0], reset_carry or (), weights[1], masks.kept_units)
         timed = Timed(inputs, mask, restarts, masks.kept, masks.held)
         final, outputs = on_each_platform(

@@ -43,7 +43,7 @@ def real_steps(lengths: jax.Array | None, mask: jax.Array | None, steps: int) ->
     return within if mask is None else within & mask
 
 
-def restarts(resets: jax.Array, mask: jax.Array | None, *, backward: bool) -> jax.Array:
+def restarts(resets: jax.Array, mask: jax.Array | None, *, reverse: bool) -> jax.Array:
     """The real steps that start from a fresh carry, when time is run in the given direction.
 
     `resets` and `mask` are `[*batch, time]`. Going forward these are the first real steps of the
@@ -54,13 +54,13 @@ def restarts(resets: jax.Array, mask: jax.Array | None, *, backward: bool) -> ja
 
     def neighbour(values: jax.Array, fill: int) -> jax.Array:
         """At each step, the value of the step that is run just before it."""
-        shift = (-1, 1, 0) if backward else (1, -1, 0)
+        shift = (-1, 1, 0) if reverse else (1, -1, 0)
         return lax.pad(values, jnp.asarray(fill, values.dtype), [(0, 0, 0)] * axis + [shift])
 
     if mask is None:
-        return neighbour(resets, False) if backward else jnp.asarray(resets)
+        return neighbour(resets, False) if reverse else jnp.asarray(resets)
     sequence = jnp.cumsum(resets, axis, dtype=jnp.int32)
-    if not backward:
+    if not reverse:
         return mask & (sequence > neighbour(lax.cummax(jnp.where(mask, sequence, 0), axis), 0))
     none = jnp.iinfo(jnp.int32).max
     following = neighbour(lax.cummin(jnp.where(mask, sequence, none), axis, reverse=True), none)
@@ -141,13 +141,13 @@ def move_axis(tree: PyTree, source: int, destination: int) -> PyTree:
 
 
 def scan_steps(
-    cell: TimedStep, carry: PyTree, steps: Steps, rules: Rules, *, backward: bool, axis: int = 1
+    cell: TimedStep, carry: PyTree, steps: Steps, rules: Rules, *, reverse: bool, axis: int = 1
 ) -> tuple[PyTree, PyTree]:
     """Scans `guarded_step` over the time `axis`. This defines what every backend computes."""
     carry, outputs = lax.scan(
         lambda state, step: guarded_step(cell, state, step, rules),
         vary_like(carry, carry, steps),
         move_axis(steps, axis, 0),
-        reverse=backward,
+        reverse=reverse,
     )
     return carry, move_axis(outputs, 0, axis)

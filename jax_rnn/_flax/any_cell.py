@@ -208,7 +208,7 @@ class Run:
         mask, resets = time.move_axis((mask, resets), self.time_axis, axis)
         wrong, (mask, resets) = wrong_rows((mask, resets), axis), as_booleans((mask, resets))
         real = time.real_steps(lengths, mask, self.inputs.shape[self.time_axis])  # type: ignore[arg-type]
-        restart = None if resets is None else time.restarts(resets, real, backward=self.reverse)
+        restart = None if resets is None else time.restarts(resets, real, reverse=self.reverse)
         steps = Steps(self.inputs, *time.move_axis((real, restart), axis, self.time_axis))
         if self.reverse:
             steps = self._flipped(steps)
@@ -231,7 +231,7 @@ class Run:
         if needs is None:
             return rules
         steps = time.move_axis(steps, self.time_axis, len(self.batch_shape))
-        return padding.stand_ins(needs, rows_of(self.carry), steps, rules, backward=False)
+        return padding.stand_ins(needs, rows_of(self.carry), steps, rules, reverse=False)
 
     def _guarded(
         self, rules: Rules, cell: StepFn, carry: PyTree, step: Steps

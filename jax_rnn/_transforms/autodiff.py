@@ -23,7 +23,7 @@ from jax_rnn._base.sharding import vary_like, zeros_of_type
 from jax_rnn._transforms import definitions, groups, lowering
 from jax_rnn._transforms.definitions import Static, leaves_by_field
 from jax_rnn._transforms.flow import Leaf
-from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, RequestT, Results
+from jax_rnn._transforms.kernel import Kernel, Operands, PerOperand, RequestT, Results
 from jax_rnn._transforms.primitive import TreePrimitive
 
 
@@ -78,20 +78,20 @@ def _batch_run(static: Static, size: int, operands: Operands) -> Any:
 
 
 def _batch_tangent(
-    static: Static, size: int, operands: Operands, saved: Any, tangents: Gradients
+    static: Static, size: int, operands: Operands, saved: Any, tangents: PerOperand
 ) -> Results:
     results = _tangent(
         _note_copies(static, saved),
         _merge_operands(operands, size),
         groups.merge(saved, size),
-        Gradients(groups.merge_weights(tangents.weights, size), *groups.merge(tangents[1:], size)),
+        PerOperand(groups.merge_weights(tangents.weights, size), *groups.merge(tangents[1:], size)),
     )
     return groups.split(results, size)
 
 
 def _batch_backward(
     static: Static, size: int, operands: Operands, saved: Any, cotangents: Results
-) -> Gradients:
+) -> PerOperand:
     # Each mapped element keeps its own weight gradient, even if the weights are shared.
     sets = None if static.weight_sets is None else size * static.weight_sets
     gradients = _backward(
@@ -141,27 +141,27 @@ def _as_arrays(tangents: Any) -> Any:
     return jax.tree.map(ad.instantiate_zeros, tangents, is_leaf=_is_symbolic)
 
 
-def _flags(parts: Gradients, holds: Any) -> Gradients:
-    return Gradients(*(tuple(map(holds, part)) for part in parts))
+def _flags(parts: PerOperand, holds: Any) -> PerOperand:
+    return PerOperand(*(tuple(map(holds, part)) for part in parts))
 
 
-def _present(parts: Gradients) -> list[Leaf]:
+def _present(parts: PerOperand) -> list[Leaf]:
     """Which leaves are not None."""
     fields = parts._asdict().items()
     return [Leaf(f, n) for f, part in fields for n, leaf in enumerate(part) if leaf is not None]
 
 
-def _only(parts: Gradients, kept: set[Leaf]) -> Gradients:
+def _only(parts: PerOperand, kept: set[Leaf]) -> PerOperand:
     def keep(field: str, part: list[Any]) -> list[Any]:
         return [leaf if Leaf(field, n) in kept else None for n, leaf in enumerate(part)]
 
-    return Gradients(*map(keep, Gradients._fields, parts))
+    return PerOperand(*map(keep, PerOperand._fields, parts))
 
 
 def _run_jvp(primals: Any, tangents: Any, *, tree: Any, static: Static) -> Any:
     (operands,), (dots,) = jax.tree.unflatten(tree, primals), jax.tree.unflatten(tree, tangents)
     parts = leaves_by_field(dots, _is_symbolic)
-    given = Gradients(*([None if _is_symbolic(t) else t for t in part] for part in parts))
+    given = PerOperand(*([None if _is_symbolic(t) else t for t in part] for part in parts))
     carry_moves, outputs_move = static.kernel.flow(operands).reached_by(_present(given))
     moves = [*carry_moves, *outputs_move]
     moving = _flags(given, lambda tangent: tangent is not None)._replace(carry=carry_moves)
@@ -239,7 +239,7 @@ def _backward_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static
     operands, saved, given = jax.tree.unflatten(tree, leaves)
     assert static.wanted is not None
     arrays = iter(_as_arrays(list(cotangents)))
-    tangents = Gradients(*([next(arrays) if w else None for w in part] for part in static.wanted))
+    tangents = PerOperand(*([next(arrays) if w else None for w in part] for part in static.wanted))
     plain = dataclasses.replace(static, weight_sets=None, wanted=None)
     changes = definitions.like_given(given, _tangent(plain, operands, saved, tangents))
     pairs = zip(_leaves(given), jax.tree.leaves(changes), strict=True)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jax_rnn._base.sharding import vary_like
 from jax_rnn._transforms import groups
-from jax_rnn._transforms.kernel import Gradients, Kernel, Operands, Results
+from jax_rnn._transforms.kernel import Kernel, Operands, PerOperand, Results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,19 +21,19 @@ class Static:
     kernel: Kernel[Any]
     call: Any = dataclasses.field(repr=False)
     save: bool = False  # Run: whether it returns residuals.
-    wanted: Gradients | None = None  # Backward: for each leaf, whether its gradient is wanted.
+    wanted: PerOperand | None = None  # Backward: for each leaf, whether its gradient is wanted.
     weight_sets: int | None = None  # Backward: how many weight gradients, if any are wanted.
     copied: bool = False  # Whether `vmap` has copied the residuals to other groups.
 
 
-def leaves_by_field(operands: Any, is_leaf: Callable[[Any], bool] | None = None) -> Gradients:
+def leaves_by_field(operands: Any, is_leaf: Callable[[Any], bool] | None = None) -> PerOperand:
     """The leaves of the operands that have derivatives."""
-    return Gradients(*(jax.tree.leaves(getattr(operands, f), is_leaf) for f in Gradients._fields))
+    return PerOperand(*(jax.tree.leaves(getattr(operands, f), is_leaf) for f in PerOperand._fields))
 
 
-def _only(parts: Gradients, flags: Gradients | None) -> Gradients:
+def _only(parts: PerOperand, flags: PerOperand | None) -> PerOperand:
     assert flags is not None
-    return Gradients(
+    return PerOperand(
         *(
             [leaf if keep else None for leaf, keep in zip(part, own, strict=True)]
             for part, own in zip(parts, flags, strict=True)
@@ -41,7 +41,7 @@ def _only(parts: Gradients, flags: Gradients | None) -> Gradients:
     )
 
 
-def _scan(static: Static, operands: Operands, moving: Gradients | None = None) -> Results:
+def _scan(static: Static, operands: Operands, moving: PerOperand | None = None) -> Results:
     """The results, with those leaves replaced that `moving` holds."""
     for field, new in {} if moving is None else moving._asdict().items():
         old, structure = jax.tree.flatten(getattr(operands, field))
@@ -65,23 +65,23 @@ def run(static: Static, operands: Operands) -> Any:
     return _scan(static, operands), residuals
 
 
-def tangent(static: Static, operands: Operands, saved: Any, tangents: Gradients) -> Results:
+def tangent(static: Static, operands: Operands, saved: Any, tangents: PerOperand) -> Results:
     """The change of the results."""
     given = jax.tree.leaves(tangents.weights)
     operands = _with_sets(operands, len(given[0]) if given else None)
     weights = groups.repeat(tangents.weights, groups.count(operands.weights))
-    flags = Gradients(*([leaf is not None for leaf in part] for part in tangents))
+    flags = PerOperand(*([leaf is not None for leaf in part] for part in tangents))
     moving = _only(leaves_by_field(operands), flags)
     scan = functools.partial(_scan, static, operands)
     return jax.jvp(scan, [moving], [tangents._replace(weights=weights)])[1]
 
 
-def backward(static: Static, operands: Operands, saved: Any, cotangents: Results) -> Gradients:
+def backward(static: Static, operands: Operands, saved: Any, cotangents: Results) -> PerOperand:
     """The wanted gradients."""
     operands = _with_sets(operands, static.weight_sets)
     moving = _only(leaves_by_field(operands), static.wanted)
 
-    def used_results(moving: Gradients) -> Results:
+    def used_results(moving: PerOperand) -> Results:
         return like_given(cotangents, _scan(static, operands, moving))
 
     pull_back = jax.vjp(used_results, moving)[1]
@@ -95,7 +95,7 @@ def like_given(given: Any, tree: Any) -> Any:
     )
 
 
-def keep_wanted(static: Static, operands: Operands, gradients: Gradients) -> Gradients:
+def keep_wanted(static: Static, operands: Operands, gradients: PerOperand) -> PerOperand:
     """A kernel's gradients, as lists with None for each leaf that is not wanted."""
     assert static.wanted is not None
 
@@ -103,10 +103,10 @@ def keep_wanted(static: Static, operands: Operands, gradients: Gradients) -> Gra
         structure: Any = jax.tree.structure(getattr(operands, field))
         return structure.flatten_up_to(getattr(gradients, field)) if any(flags) else list(flags)
 
-    return _only(Gradients(*map(flatten, Gradients._fields, static.wanted)), static.wanted)
+    return _only(PerOperand(*map(flatten, PerOperand._fields, static.wanted)), static.wanted)
 
 
-def summed(static: Static, gradients: Gradients) -> Gradients:
+def summed(static: Static, gradients: PerOperand) -> PerOperand:
     """Adds up the weights' gradients into as many sets as are wanted."""
     if static.weight_sets is None:
         return gradients
@@ -141,7 +141,7 @@ def run_types(static: Static, operands: Operands) -> Any:
     return _strong((Results(operands.carry, outputs), residuals))
 
 
-def tangent_types(static: Static, operands: Operands, saved: Any, tangents: Gradients) -> Results:
+def tangent_types(static: Static, operands: Operands, saved: Any, tangents: PerOperand) -> Results:
     """The types of `tangent`'s results."""
     return _strong(Results(operands.carry, saved[0]))
 

@@ -33,7 +33,7 @@ class Results(NamedTuple):
     outputs: PyTree  # Leaves [G, B, T, features], zero at skipped steps.
 
 
-class Gradients(NamedTuple):
+class PerOperand(NamedTuple):
     """Something for each operand that has derivatives. None stands for unwanted or zero."""
 
     weights: PyTree
@@ -86,10 +86,10 @@ class Kernel(abc.ABC, Generic[RequestT]):
 
     def flow(self, operands: Operands) -> Flow:
         """Which operands reach which results. By default there is one output, and all reach all."""
-        counts = {f: len(jax.tree.leaves(getattr(operands, f))) for f in Gradients._fields}
+        counts = {f: len(jax.tree.leaves(getattr(operands, f))) for f in PerOperand._fields}
         return Flow.dense((Leaf(f, n) for f in counts for n in range(counts[f])), outputs=1)
 
-    def for_gradients(self, call: RequestT, moving: Gradients) -> Self | None:
+    def for_gradients(self, call: RequestT, moving: PerOperand) -> Self | None:
         """The kernel whose `backward` serves these operands, or None for the scan's derivatives.
 
         Each field of `moving` has a bool for each leaf, true if it has a tangent at any step.
@@ -123,8 +123,8 @@ class Kernel(abc.ABC, Generic[RequestT]):
         outputs: PyTree,
         residuals: tuple[jax.Array, ...],
         cotangents: Results,
-        wanted: Gradients,
-    ) -> Gradients:
+        wanted: PerOperand,
+    ) -> PerOperand:
         """Runs backward. An unused result's cotangent is None. Skipped steps' may hold NaN.
 
         The weights' gradients have a leading axis G: one for each group. Each field of `wanted`

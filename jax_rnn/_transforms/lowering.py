@@ -6,8 +6,8 @@ from typing import Any
 from jax_rnn._transforms import definitions, groups, partitioning
 from jax_rnn._transforms.definitions import Static
 from jax_rnn._transforms.kernel import (
-    Gradients,
     Operands,
+    PerOperand,
     Results,
     cannot_run,
     warn_once,
@@ -37,7 +37,7 @@ def _launch_backward(static: Static, operands: Operands, saved: Any, cotangents:
     assert static.wanted is not None
     gradients = kernel.backward(call, joined, outputs, residuals, cotangents, static.wanted)
     weights, *rows = definitions.summed(static, definitions.keep_wanted(static, joined, gradients))
-    return Gradients(weights, *groups.regroup(rows, groups.count(operands.inputs)))
+    return PerOperand(weights, *groups.regroup(rows, groups.count(operands.inputs)))
 
 
 def _kernel_runs(context: Any, platform: str, static: Static, operands: Operands) -> bool:
@@ -84,8 +84,8 @@ def backward(context: Any, platform: str, static: Static, operands: Operands, *_
         weights, *rows = _launch_backward(local, *arguments)
         return weights, rows
 
-    def launch(_: Static, *arguments: Any) -> Gradients:
+    def launch(_: Static, *arguments: Any) -> PerOperand:
         weights, rows = partitioning.by_rows(platform, on_device, static.weight_sets, *arguments)
-        return Gradients(weights, *rows)
+        return PerOperand(weights, *rows)
 
     return launch

@@ -6,7 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jax_rnn._api.layers import CarryLike, Features, ParamsLike, as_one_step, check_call
-from jax_rnn._backends import choice
+from jax_rnn._backends import stacks
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.gated import GatedCell
@@ -71,7 +71,7 @@ def rnn(
         spec, layer_norm, epsilon, zoneout, input_dropout, recurrent_dropout, return_carries,
         dropout_key is not None,
     )  # fmt: skip
-    return choice.run_stack(*check_call(
+    return stacks.run_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
         dropout_key, checkpoint_every, implementation, *options, product_dtype,
     ))  # fmt: skip
@@ -113,7 +113,7 @@ def explain(
         spec, layer_norm, epsilon, zoneout, input_dropout, recurrent_dropout, return_carries,
         dropout_key is not None,
     )  # fmt: skip
-    return choice.explain_stack(*check_call(
+    return stacks.explain_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
         dropout_key, checkpoint_every, implementation, *options, product_dtype,
     ))  # fmt: skip

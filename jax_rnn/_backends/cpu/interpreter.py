@@ -96,7 +96,7 @@ class Interpreter(CompiledKernel):
             *map(argument, sources),
             **attributes,
             sizes=np.array([count, rows, steps], np.int64),
-            reverse=call.backward,
+            reverse=call.reverse,
             time_major=call.time_major,
             descending=is_backward,
             format=np.int64(runtime.FORMATS[call.product_dtype]),

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._backends.cpu import runtime
-from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._backends.layer_kernel import LayerKernel
 from jax_rnn._base.rounding import rounded
 from jax_rnn._engine.call import Call
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec
-from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._transforms.kernel import Operands, PerOperand, Results
 from jax_rnn._weights.packed import PackedCell
 
 _FIRST_CACHE_FLOATS = 8192
@@ -188,8 +188,8 @@ class CpuKernel(LayerKernel):
         outputs: jax.Array,
         residuals: tuple[jax.Array, ...],
         cotangents: Results,
-        wanted: Gradients,
-    ) -> Gradients:
+        wanted: PerOperand,
+    ) -> PerOperand:
         for_weights, for_inputs = any(wanted.weights), any(wanted.inputs)
         spec, (groups, rows, steps, _) = call.spec, operands.inputs.shape
         matrices_in_xla = for_weights and steps == 1 and rows <= _most_outer_products(spec)
@@ -226,4 +226,4 @@ class CpuKernel(LayerKernel):
             states += [c, h]
             resets += [reset_c, reset_h]
         d_inputs = functools.reduce(jnp.add, shares) if for_inputs else None
-        return Gradients(tuple(weights), d_inputs, _as_carry(states), _as_carry(resets))
+        return PerOperand(tuple(weights), d_inputs, _as_carry(states), _as_carry(resets))

@@ -17,7 +17,7 @@ from jax_rnn._backends.cudnn.calls import Buffers, Job
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
 from jax_rnn._params import Carry, LSTMCarry
 from jax_rnn._spec import GatedSpec
-from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._transforms.kernel import Operands, PerOperand, Results
 from jax_rnn._weights.flat import params_size
 
 
@@ -112,7 +112,7 @@ def backward(
     *,
     has_holes: bool,
     for_weights: bool,
-) -> Gradients:
+) -> PerOperand:
     """The gradients, given what `forward` returned for the same job and operands."""
     rows = _Rows(job.spec, operands.mask, has_holes)
     y = rows.sequences_in(outputs)
@@ -126,7 +126,7 @@ def backward(
         rows.states_in(cotangents.carry),
         for_weights=for_weights,
     )
-    return Gradients(
+    return PerOperand(
         dweights[: len(operands.weights)] if for_weights else None,
         rows.sequences_out(dx),
         rows.states_out(dstates, cotangents.carry),

@@ -9,7 +9,7 @@ import numpy as np
 from jax_rnn._backends.cudnn import reference
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
 from jax_rnn._spec import GatedSpec
-from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._transforms.kernel import Operands, PerOperand, Results
 from jax_rnn._weights.flat import params_size
 from jax_rnn._weights.trees import build_carry
 
@@ -22,7 +22,7 @@ class Answer(NamedTuple):
 
     inference: Results
     training: Results
-    gradients: Gradients
+    gradients: PerOperand
 
 
 def _draw_weights(rng: np.random.Generator, spec: GatedSpec) -> np.ndarray:

@@ -15,12 +15,12 @@ from jax_rnn._backends.cudnn import algorithms, batch, cells
 from jax_rnn._backends.cudnn.calls import Algorithm, Job, reserve_bytes_per_row
 from jax_rnn._backends.cudnn.check import SelfCheck, Verdict
 from jax_rnn._backends.cudnn.runtime import Runtime
-from jax_rnn._backends.kernel import LayerKernel
+from jax_rnn._backends.layer_kernel import LayerKernel
 from jax_rnn._engine.call import Call
 from jax_rnn._params import Params
 from jax_rnn._spec import GatedSpec, Spec
 from jax_rnn._transforms import groups
-from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._transforms.kernel import Operands, PerOperand, Results
 from jax_rnn._weights.flat import from_flat, to_flat
 
 # JAX's matmul precisions that ask for no more than TF32 gives.
@@ -147,8 +147,8 @@ class CudnnKernel(LayerKernel):
         outputs: jax.Array,
         residuals: tuple[jax.Array, ...],
         cotangents: Results,
-        wanted: Gradients,
-    ) -> Gradients:
+        wanted: PerOperand,
+    ) -> PerOperand:
         job = self.choose(call, operands.inputs.shape[1], training=True)
         run = functools.partial(
             batch.backward, job, has_holes=call.has_mask, for_weights=any(wanted.weights)

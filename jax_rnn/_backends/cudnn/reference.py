@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_rnn._backends.cudnn.cells import Mode, cell_of
 from jax_rnn._spec import GatedSpec
-from jax_rnn._transforms.kernel import Gradients, Operands, Results
+from jax_rnn._transforms.kernel import Operands, PerOperand, Results
 
 Weights: TypeAlias = dict[str, np.ndarray]
 # A step takes (c, h, from_x, from_h), where `c` is 0 wide unless the cell is an LSTM. It returns
@@ -137,7 +137,7 @@ class _Run:
         return gradients, np.tensordot(d_from_x, weights["w_ih"], 1), [dc, dh][-len(d_final) :]
 
 
-def run(spec: GatedSpec, operands: Operands, cotangents: Results) -> tuple[Results, Gradients]:
+def run(spec: GatedSpec, operands: Operands, cotangents: Results) -> tuple[Results, PerOperand]:
     """Both passes on one group's operands, for a spec with no `reverse` or change to the biases."""
     (flat, x, carry), (d_carry, dy) = jax.tree.map(
         lambda array: np.asarray(array).astype(np.float64), (operands[:3], cotangents)
@@ -171,4 +171,4 @@ def run(spec: GatedSpec, operands: Operands, cotangents: Results) -> tuple[Resul
         jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(states))
         for states in ([each.final for each in runs], d_states)
     )
-    return Results(final, x.swapaxes(0, 1)), Gradients(d_flat, dy.swapaxes(0, 1), d_first)
+    return Results(final, x.swapaxes(0, 1)), PerOperand(d_flat, dy.swapaxes(0, 1), d_first)

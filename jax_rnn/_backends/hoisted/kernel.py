@@ -93,7 +93,7 @@ class HoistedScan(CompiledKernel):
         arrays = arrays | {
             "weights": groups.repeat(arrays["weights"], groups.count(arrays["carry"]))
         }
-        run = functools.partial(_run, one, saved, call.backward != is_backward)
+        run = functools.partial(_run, one, saved, call.reverse != is_backward)
         # With time first throughout, XLA cancels the transposes of the residuals.
         timed = {kind: _swap(arrays[kind]) for kind in (*_BY_STEP, "saved") if kind in arrays}
         carry, outputs, residuals, totals = groups.for_each(run, arrays | timed)

@@ -1,0 +1,98 @@
+"""Runs a stack of layers on the backends that `choice` picks."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+
+import jax
+
+from jax_rnn._backends import xla
+from jax_rnn._backends.choice import Line, Route, compile_loop, route_for, routes, scan_line
+from jax_rnn._base import tracing
+from jax_rnn._base.types import PyTree
+from jax_rnn._base.watch import call_watched
+from jax_rnn._cells.protocol import cast_floats, cell_of
+from jax_rnn._engine import layers, loop, stack
+from jax_rnn._engine.call import Arguments, Call
+from jax_rnn._engine.layers import Runner
+from jax_rnn._engine.loop import Arrays, Loop
+from jax_rnn._engine.settings import Settings
+from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._spec import cell_input_sizes
+
+
+def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: None) -> Runner:
+    if way.kernel is not None:
+        return way.kernel.runner(call)
+
+    def run_cell(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
+        # Our own cells are finite at zero.
+        needs_stand_ins = steps.real is not None and call.spec._has_functions()
+        if way.emitter is None and not needs_stand_ins:
+            return xla.run_cell(call, params, carry, steps, rules)
+        step = layers.reporting(call, call.cell.bind(params))
+        cell, constants = loop.trace_cell(step, carry, steps.inputs, 1, False)
+        rows = jax.tree.leaves(steps)[0].shape[:1]
+        settings = Settings(
+            rows, call.steps, call.time_major, call.spec.reverse, call.checkpoint_every,
+            call.precision, call.product_dtype, call.implementation,
+        )  # fmt: skip
+        traced = Loop(cell, settings)
+        arrays = Arrays(constants, carry, steps, rules)
+        if needs_stand_ins:
+            arrays = loop.with_stand_ins(traced, arrays)
+        compiled, line = compile_loop(way, traced, arrays)
+        note(line)
+        if compiled is not None:
+            return compiled(arrays)
+        if needs_stand_ins:
+            return loop.scan(traced, arrays)
+        return xla.run_cell(call, params, carry, steps, rules)
+
+    return Runner(functools.partial(layers.cell_by_cell, run_cell), call.state_dtype)
+
+
+def run_stack(call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
+    """Runs a checked call on the backends that serve it."""
+    ways = tuple(routes(call.implementation, call).items())
+    behaviour = _behaviour(call) if call.spec._has_functions() else "fixed"
+    run = _run_stack if behaviour is None else _run_stack_cached
+    return run(ways, call, behaviour, arguments)
+
+
+def _behaviour(call: Call) -> Hashable:
+    """A key for what the spec's functions compute now: they may close over values that change."""
+    cell, rows, dtype = cell_of(call.spec), math.prod(call.batch_shape), call.state_dtype
+
+    def first_steps(layers: PyTree) -> PyTree:
+        carry = cell.zero_carry((rows,), dtype)
+        return [call_watched(cell.step, cast_floats(p, dtype), carry, x) for p, x in layers]
+
+    sizes = dict.fromkeys(cell_input_sizes(call.spec))
+    types = [(cell.param_types(n), jax.ShapeDtypeStruct((rows, n), dtype)) for n in sizes]
+    return tracing.fingerprint(first_steps, types)
+
+
+def _run_stack(
+    ways: tuple[tuple[str, Route], ...], call: Call, _: Hashable, arguments: Arguments
+) -> PyTree:
+    runners = {way[:2]: _runner(way, call) for _, way in ways}  # Equal routes share one branch.
+    return stack.run({platform: runners[way[:2]] for platform, way in ways}, call, arguments)
+
+
+_run_stack_cached = jax.jit(_run_stack, static_argnums=(0, 1, 2), inline=True)
+
+
+def explain_stack(call: Call, arguments: Arguments) -> str:
+    """One line on what runs on the device of the inputs."""
+    way = route_for(call.implementation, call, arguments.inputs)
+    if way.kernel is not None:
+        return f"{way.kernel.name}: {way.kernel.describe(call)}"
+    if way.emitter is None:
+        return scan_line(way.reasons)
+    lines: list[str] = []
+    runners = {"": _runner(way, call, lambda line: lines.append(line()))}
+    jax.eval_shape(functools.partial(stack.run, runners, call), arguments)
+    first, *others = dict.fromkeys(lines or ["xla: there are no steps to run"])
+    name = first.partition(":")[0]
+    return "; other layers: ".join([first, *(s for s in others if not s.startswith(name))][:2])
