@@ -102,7 +102,7 @@ def compile_loop(way: Route, traced: Loop, arrays: Arrays) -> tuple[RunLoop | No
     if emitter is None:
         return None, functools.partial(scan_line, reasons)
     try:
-        compiled = emitter.compile(traced, arrays)
+        compiled = emitter.compile(traced, arrays, None)
     except Unsupported as error:
         if named:
             raise cannot_run(named, _listed((*reasons, str(error)))) from None

@@ -69,7 +69,7 @@ class LayerKernel(Kernel[Call]):
         final, outputs = autodiff.run(self, call, operands, call.time_major)
         return final, Outputs(outputs)
 
-    def define(self, call: Call, operands: Operands) -> Results:
+    def define(self, call: Call, operands: Operands, hand_on: bool = False) -> Results:
         given = operands.inputs.dtype
         wide = at_least_float32(given)
         weights, inputs, carry, mask, restarts, fixed = cast_floats(operands, wide)

@@ -6,12 +6,13 @@ nothing shows its effects, the arrays that it closes over, or the rules that it 
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_rnn._base import compat
+from jax_rnn._base.lists import replaced
 from jax_rnn._base.sharding import zeros_of_type
 
 JVP, VJP = "custom_jvp_call", "custom_vjp_call"
@@ -48,7 +49,7 @@ def trace_rule(eqn: Any) -> Any:
 
     def with_derivatives(operands: list[jax.Array], seeds: list[jax.Array]) -> Any:
         def call(moving: list[jax.Array]) -> Any:
-            results = compat.bind(eqn, _replaced(operands, differentiable, moving))
+            results = compat.bind(eqn, replaced(operands, differentiable, moving))
             return list(itertools.compress(results, inexact)), results
 
         moving = list(itertools.compress(operands, differentiable))
@@ -79,11 +80,6 @@ def _seed_types(eqn: Any) -> list[Any]:
     return [var.aval for var in itertools.compress(eqn.outvars, _inexact(eqn.outvars))]
 
 
-def _replaced(values: Sequence[Any], flags: Sequence[bool], new: Iterable[Any]) -> list[Any]:
-    remaining = iter(new)
-    return [next(remaining) if flag else value for value, flag in zip(values, flags, strict=True)]
-
-
 def with_rules(eqns: Sequence[Any], callers: frozenset[str] = frozenset()) -> Iterator[Any]:
     """Yields each equation at any depth, in rules too, with its traced rule or None.
 
@@ -109,14 +105,21 @@ def may_be_nonlinear(eqn: Any) -> bool:
     return any(each.primitive.name == VJP or is_unknown(each) for each, _ in with_rules([eqn]))
 
 
-def with_closure_as_operands(eqn: Any) -> tuple[Any, list[jax.Array]]:
-    """If the call's rule closes over tracers, a jaxpr of the call that takes those first.
+class OpenedCall(NamedTuple):
+    """A call whose rule closes over no tracer."""
+
+    jaxpr: Any  # Of the closure and then the call's operands.
+    closure: list[jax.Array]
+
+
+def with_closure_as_operands(eqn: Any) -> OpenedCall | None:
+    """If the call's rule closes over tracers, the same call with those as operands.
 
     A kernel's derivatives may be traced while it is lowered, when those tracers are long gone.
     """
     rule = None if not has_rule(eqn) or compat.has_stock_rule(eqn) else trace_rule(eqn)
     if rule is None or not any(isinstance(const, jax.core.Tracer) for const in rule.consts):
-        return None, []
+        return None
     jaxpr, count = compat.without_constants(rule), len(eqn.outvars)
     differentiable, inexact = _differentiable(eqn), _inexact(eqn.outvars)
 
@@ -132,14 +135,14 @@ def with_closure_as_operands(eqn: Any) -> tuple[Any, list[jax.Array]]:
     def jvp(arguments: Any, tangents: Any) -> Any:
         results, changes = run_rule(arguments, itertools.compress(tangents[1], differentiable))
         zeros = [zeros_of_type(var.aval.to_tangent_aval()) for var in eqn.outvars]
-        return results, _replaced(zeros, inexact, changes)
+        return results, replaced(zeros, inexact, changes)
 
     def forward(*arguments: Any) -> Any:
         return run_rule(arguments, map(zeros_of_type, _seed_types(eqn)))[0], arguments
 
     def backward(arguments: Any, cotangents: list[jax.Array]) -> Any:
         gradients = run_rule(arguments, itertools.compress(cotangents, inexact))[1]
-        return None, _replaced([None] * len(differentiable), differentiable, gradients)
+        return None, replaced([None] * len(differentiable), differentiable, gradients)
 
     call: Any
     if eqn.primitive.name == JVP:
@@ -149,4 +152,4 @@ def with_closure_as_operands(eqn: Any) -> tuple[Any, list[jax.Array]]:
         call = jax.custom_vjp(primal)
         call.defvjp(forward, backward)
     closure = list(map(jax.lax.stop_gradient, rule.consts))
-    return jax.make_jaxpr(call)(closure, [var.aval for var in eqn.invars]), closure
+    return OpenedCall(jax.make_jaxpr(call)(closure, [var.aval for var in eqn.invars]), closure)

@@ -10,6 +10,7 @@ the kernel. Groups that share weights are joined into one batch only while lower
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from jax_rnn._base.sharding import vary_like, zeros_of_type
 from jax_rnn._transforms import definitions, groups, lowering
 from jax_rnn._transforms.definitions import Static, leaves_by_field
 from jax_rnn._transforms.flow import Leaf
-from jax_rnn._transforms.kernel import Kernel, Operands, PerOperand, RequestT, Results
+from jax_rnn._transforms.kernel import HandOn, Kernel, Operands, PerOperand, RequestT, Results
 from jax_rnn._transforms.primitive import TreePrimitive
 
 
@@ -80,6 +81,11 @@ def _batch_run(static: Static, size: int, operands: Operands) -> Any:
 def _batch_tangent(
     static: Static, size: int, operands: Operands, saved: Any, tangents: PerOperand
 ) -> Results:
+    if not groups.is_mapped((operands, saved)):
+        # As in `jacfwd`. More groups would each compute the same values again.
+        linear = functools.partial(definitions.linearized, static, groups.values(operands))
+        axes = jax.tree.map(lambda leaf: leaf.axis, tangents)
+        return jax.vmap(linear, [axes])(groups.values(tangents))
     results = _tangent(
         _note_copies(static, saved),
         _merge_operands(operands, size),
@@ -158,6 +164,10 @@ def _only(parts: PerOperand, kept: set[Leaf]) -> PerOperand:
     return PerOperand(*map(keep, PerOperand._fields, parts))
 
 
+def _handed(static: Static, to: HandOn) -> Static:
+    return static.handed_on() if to is HandOn.TO_SUCCESSOR else static
+
+
 def _run_jvp(primals: Any, tangents: Any, *, tree: Any, static: Static) -> Any:
     (operands,), (dots,) = jax.tree.unflatten(tree, primals), jax.tree.unflatten(tree, tangents)
     parts = leaves_by_field(dots, _is_symbolic)
@@ -170,7 +180,8 @@ def _run_jvp(primals: Any, tangents: Any, *, tree: Any, static: Static) -> Any:
     elif static.save:  # A second derivative. The residuals must still be the kernel's.
         changes = _run.jvp_by_definition(primals, tangents, tree=tree, static=static)[1]
         results = _run.primitive.bind(*primals, tree=tree, static=static)
-    elif (kernel := static.kernel.for_gradients(static.call, moving)) is None:
+    elif isinstance(kernel := static.kernel.for_gradients(static.call, moving), HandOn):
+        static = _handed(static, kernel)
         results, changes = _run.jvp_by_definition(primals, tangents, tree=tree, static=static)
     else:
         static = dataclasses.replace(static, kernel=kernel)
@@ -226,8 +237,8 @@ def _tangent_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static)
     static = dataclasses.replace(static, weight_sets=sets, wanted=wanted)
     count = len(flow.carry)
     kernel = static.kernel.for_cotangents(Results(tuple(live[:count]), tuple(live[count:])))
-    if kernel is None:
-        gradients = definitions.backward(static, operands, saved, given)
+    if isinstance(kernel, HandOn):
+        gradients = definitions.backward(_handed(static, kernel), operands, saved, given)
     else:
         gradients = _backward(dataclasses.replace(static, kernel=kernel), operands, saved, given)
     pairs = zip(itertools.chain(*tangents), itertools.chain(*gradients), strict=True)

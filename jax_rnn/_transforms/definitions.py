@@ -24,6 +24,11 @@ class Static:
     wanted: PerOperand | None = None  # Backward: for each leaf, whether its gradient is wanted.
     weight_sets: int | None = None  # Backward: how many weight gradients, if any are wanted.
     copied: bool = False  # Whether `vmap` has copied the residuals to other groups.
+    hands_on: bool = False  # Whether the next backend stands in for the scan.
+
+    def handed_on(self) -> "Static":
+        """For a call that the kernel does not serve. A named implementation has no successor."""
+        return dataclasses.replace(self, hands_on=self.call.implementation is None)
 
 
 def leaves_by_field(operands: Any, is_leaf: Callable[[Any], bool] | None = None) -> PerOperand:
@@ -48,8 +53,9 @@ def _scan(static: Static, operands: Operands, moving: PerOperand | None = None) 
         leaves = [b if a is None else a for a, b in zip(new, old, strict=True)]
         operands = operands._replace(**{field: jax.tree.unflatten(structure, leaves)})
     joined = groups.joined(operands, groups.count(operands.weights))
+    define = functools.partial(static.kernel.define, static.call, hand_on=static.hands_on)
     with jax.default_matmul_precision(static.call.precision):
-        results = groups.for_each(functools.partial(static.kernel.define, static.call), joined)
+        results = groups.for_each(define, joined)
     return groups.regroup(results, groups.count(operands.inputs))
 
 
@@ -67,13 +73,26 @@ def run(static: Static, operands: Operands) -> Any:
 
 def tangent(static: Static, operands: Operands, saved: Any, tangents: PerOperand) -> Results:
     """The change of the results."""
-    given = jax.tree.leaves(tangents.weights)
-    operands = _with_sets(operands, len(given[0]) if given else None)
+    scan, moving, tangents = _at_tangents(static, operands, tangents)
+    return jax.jvp(scan, [moving], [tangents])[1]
+
+
+def linearized(static: Static, operands: Operands, tangents: PerOperand) -> Results:
+    """The same in two scans, of which the second is linear and so can be transposed."""
+    scan, moving, tangents = _at_tangents(static, operands, tangents)
+    return jax.linearize(scan, moving)[1](tangents)
+
+
+def _at_tangents(
+    static: Static, operands: Operands, tangents: PerOperand
+) -> tuple[Callable[[PerOperand], Results], PerOperand, PerOperand]:
+    """The scan as a function of the operands that move, those, and their tangents."""
+    d_weights = jax.tree.leaves(tangents.weights)
+    operands = _with_sets(operands, len(d_weights[0]) if d_weights else None)
     weights = groups.repeat(tangents.weights, groups.count(operands.weights))
     flags = PerOperand(*([leaf is not None for leaf in part] for part in tangents))
     moving = _only(leaves_by_field(operands), flags)
-    scan = functools.partial(_scan, static, operands)
-    return jax.jvp(scan, [moving], [tangents._replace(weights=weights)])[1]
+    return functools.partial(_scan, static, operands), moving, tangents._replace(weights=weights)
 
 
 def backward(static: Static, operands: Operands, saved: Any, cotangents: Results) -> PerOperand:

@@ -60,6 +60,11 @@ def is_mapped(tree: Any) -> bool:
     return any(leaf.axis is not None for leaf in jax.tree.leaves(tree))
 
 
+def values(tree: Any) -> Any:
+    """The arrays of a tree of `Mapped` leaves."""
+    return jax.tree.map(lambda leaf: leaf.value, tree)
+
+
 def merge(tree: Any, size: int) -> Any:
     """Makes the mapped axis, of length `size`, the major part of the leading one."""
 
@@ -73,7 +78,7 @@ def merge(tree: Any, size: int) -> Any:
 def merge_weights(weights: Any, size: int) -> Any:
     """As `merge`, but one set that everyone shares stays one set."""
     if not is_mapped(weights) and all(len(leaf.value) == 1 for leaf in jax.tree.leaves(weights)):
-        return jax.tree.map(lambda leaf: leaf.value, weights)
+        return values(weights)
     return merge(weights, size)
 
 

@@ -1,6 +1,7 @@
 """A forward and a backward pass, as the transformations see them."""
 
 import abc
+import enum
 import functools
 import warnings
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
@@ -42,6 +43,13 @@ class PerOperand(NamedTuple):
     fixed: PyTree = None
 
 
+class HandOn(enum.Enum):
+    """Who takes over derivatives that a kernel does not serve."""
+
+    TO_SUCCESSOR = enum.auto()
+    TO_SCAN = enum.auto()  # What stopped this kernel would stop any other.
+
+
 class Request(Protocol):
     """What is static about a call. It is hashable."""
 
@@ -70,8 +78,11 @@ class Kernel(abc.ABC, Generic[RequestT]):
         return self.name
 
     @abc.abstractmethod
-    def define(self, call: RequestT, operands: Operands) -> Results:
-        """The same results by the scan, for operands without their first axis."""
+    def define(self, call: RequestT, operands: Operands, hand_on: bool = False) -> Results:
+        """The same results by the scan, for operands without their first axis.
+
+        With `hand_on`, they come from the next backend that serves the call. That is plain JAX too.
+        """
 
     @abc.abstractmethod
     def output_types(self, call: RequestT, operands: Operands) -> PyTree:
@@ -89,15 +100,15 @@ class Kernel(abc.ABC, Generic[RequestT]):
         counts = {f: len(jax.tree.leaves(getattr(operands, f))) for f in PerOperand._fields}
         return Flow.dense((Leaf(f, n) for f in counts for n in range(counts[f])), outputs=1)
 
-    def for_gradients(self, call: RequestT, moving: PerOperand) -> Self | None:
-        """The kernel whose `backward` serves these operands, or None for the scan's derivatives.
+    def for_gradients(self, call: RequestT, moving: PerOperand) -> Self | HandOn:
+        """The kernel whose `backward` serves these operands.
 
         Each field of `moving` has a bool for each leaf, true if it has a tangent at any step.
         """
         return self
 
-    def for_cotangents(self, used: Results) -> Self | None:
-        """The kernel whose `backward` takes cotangents of these results alone, or None as above.
+    def for_cotangents(self, used: Results) -> Self | HandOn:
+        """The kernel whose `backward` takes cotangents of these results alone.
 
         It reads the residuals of this one.
         """

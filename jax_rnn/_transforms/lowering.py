@@ -1,6 +1,7 @@
-"""What the primitives of `autodiff` compile to: the kernel where it can run, or else the scan."""
+"""What the primitives of `autodiff` compile to: the kernel, or where it cannot run its successor."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jax_rnn._transforms import definitions, groups, partitioning
@@ -53,6 +54,10 @@ def _kernel_runs(context: Any, platform: str, static: Static, operands: Operands
     return reason is None
 
 
+def _handed_on(definition: Rule, static: Static, *arguments: Any) -> Any:
+    return definition(static.handed_on(), *arguments)
+
+
 def _is_partitioned(context: Any, static: Static) -> bool:
     """XLA needs no help to split plain JAX over devices."""
     return static.kernel.platform is not None and partitioning.is_needed(context)
@@ -61,7 +66,7 @@ def _is_partitioned(context: Any, static: Static) -> bool:
 def run(context: Any, platform: str, static: Static, operands: Operands) -> Rule:
     """The function that *run* compiles to."""
     if not _kernel_runs(context, platform, static, operands):
-        return definitions.run
+        return functools.partial(_handed_on, definitions.run)
     if not _is_partitioned(context, static):
         return _launch_run
 
@@ -74,7 +79,7 @@ def run(context: Any, platform: str, static: Static, operands: Operands) -> Rule
 def backward(context: Any, platform: str, static: Static, operands: Operands, *_: Any) -> Rule:
     """The function that *backward* compiles to."""
     if not _kernel_runs(context, platform, static, operands):
-        return definitions.backward
+        return functools.partial(_handed_on, definitions.backward)
     if not _is_partitioned(context, static):
         return _launch_backward
 

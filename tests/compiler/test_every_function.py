@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jax_rnn._base.tracing import nested_equations
-from jax_rnn._compiler import understood
+from jax_rnn._compiler.front import understood
 
 # Each version of JAX gets other functions.
 NAMES = random.Random(jax.__version__).sample(function_sweep.names(), 200)

@@ -13,7 +13,7 @@ from rnn_cases import TOLERANCES, assert_close
 
 import jax_rnn
 from jax_rnn import convert, decoding
-from jax_rnn._compiler import pipeline
+from jax_rnn._compiler import compiled_loop
 
 RNG = np.random.default_rng(0)
 W, H, X = (np.float32(RNG.normal(0, 0.5, shape)) for shape in [(4, 4), (4, 4), (4, 4, 4)])
@@ -166,7 +166,7 @@ def test_work_outside_the_loop_is_done_in_chunks_past_its_memory(emitter, monkey
         return run.lower(x).compile().memory_analysis().temp_size_in_bytes // 4
 
     assert most_floats() >= 4 * 300 * 200
-    monkeypatch.setattr(pipeline, "_SPARE_BYTES", 20_000)
+    monkeypatch.setattr(compiled_loop, "_SPARE_BYTES", 20_000)
     jax.clear_caches()
     assert most_floats() < 4 * 30 * 200
     inputs = np.tile(X, (1, 3, 1))[:, :11]

@@ -34,7 +34,7 @@ def test_what_is_not_understood_is_named_and_runs_as_the_scan(cause):
 
 
 def test_an_unknown_parameter_is_not_ignored(monkeypatch):
-    from jax_rnn._compiler import understood
+    from jax_rnn._compiler.front import understood
 
     monkeypatch.setitem(understood.PARAMETERS, "integer_pow", {})
     line = jax_rnn.explain_unroll(lambda h, x: twice(jnp.tanh(h @ W + x) ** 3), H, X)

@@ -18,7 +18,7 @@ from jax import lax, nn
 from rnn_cases import TOLERANCES, assert_close
 
 import jax_rnn
-from jax_rnn._compiler import equations
+from jax_rnn._compiler.front import equations
 from jax_rnn._engine import rows_apart
 
 SIZE, STEPS = 10, 3  # Rows and units are as many, so an axis cannot be told by its size.

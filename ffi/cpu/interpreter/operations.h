@@ -1,5 +1,5 @@
-// The interpreter's operations. Python reads their names, and where one is a primitive's of JAX,
-// compiles that primitive to it. So a new elementwise operation is one line here.
+// The interpreter's operations. Python reads their names, and where one is among the IR's
+// operations, compiles that to it. So a new elementwise operation is one line here.
 
 #ifndef JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_
 #define JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_
@@ -38,6 +38,7 @@
   X(le, 2, Truth(a <= b))                                       \
   X(log, 1, Log(a))                                             \
   X(log1p, 1, Log1p(a))                                         \
+  X(log2, 1, EachLane(log2f, a))                                \
   X(logistic, 1, Sigmoid(a))                                    \
   X(logistic_of_sum, 2, Sigmoid(a + b))                         \
   X(lt, 2, Truth(a < b))                                        \

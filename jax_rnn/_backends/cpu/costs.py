@@ -1,7 +1,14 @@
 """The kinds of cell that were measured to run more slowly on the interpreter than as the scan."""
 
-from jax_rnn._compiler.graph import Node
-from jax_rnn._compiler.passes import Pass
+import numpy as np
+
+from jax_rnn._base.tracing import nested_equations
+from jax_rnn._compiler.ir import nodes as ir
+from jax_rnn._compiler.ir.nodes import Node
+from jax_rnn._compiler.ir.program import Sweep
+from jax_rnn._engine.call import Call
+from jax_rnn._engine.loop import Loop
+from jax_rnn._transforms import autodiff
 
 _NARROW, _FEW_WEIGHTS = 8, 256  # Its vectors run along a row, where XLA's also run across rows.
 _FEWEST_USES = 4  # Rows times steps.
@@ -10,12 +17,22 @@ _WEIGHTS_AN_ELEMENT = 6  # So many multiplications in a product cost one element
 _MOST_BROADCAST_SHARE = 0.25
 
 
-def why_slower(inference: Pass, rows: int, steps: int) -> str | None:
+def reads_packed_weights(loop: Loop) -> str | None:
+    """Why the scan is faster, if the cell calls a kernel on packed weights."""
+    for call in map(autodiff.request_of, nested_equations(loop.cell.jaxpr.eqns)):
+        if isinstance(call, Call) and call.is_packed:
+            return "the cell calls the kernel on packed weights, which compiling would unpack"
+    return None
+
+
+def why_slower(inference: Sweep, rows: int, steps: int) -> str | None:
     """Why the scan is expected to be faster, if it is."""
-    nodes = inference.nodes()
+    nodes = inference.nodes
     widest = max(node.width for node in nodes)
-    weights = sum(node.width * node.detail.depth for node in nodes if node.op == "product")
-    others = [node for node in nodes if node.inputs and node.op != "product"]
+    weights = sum(
+        node.width * node.op.matrix.depth for node in nodes if isinstance(node.op, ir.Product)
+    )
+    others = [node for node in nodes if node.inputs and not isinstance(node.op, ir.Product)]
     if weights <= _FEW_WEIGHTS and widest <= _NARROW:
         return "the cell is too narrow to gain from being compiled"
     if weights and rows * steps < _FEWEST_USES:
@@ -31,5 +48,7 @@ def why_slower(inference: Pass, rows: int, steps: int) -> str | None:
 
 def _is_broadcast(node: Node) -> bool:
     """Whether it spreads a vector over a matrix, as an outer product does."""
-    sources = sum(1 if ref.repeated else ref.width for ref in set(node.inputs))
-    return node.op in ("join", "permute") and node.width >= _NARROW * sources
+    sources = sum(ref.stop - ref.start for ref in set(node.inputs))
+    if isinstance(node.op, ir.Permute):
+        sources = int(np.ptp(node.op.columns)) + 1
+    return isinstance(node.op, ir.Join | ir.Permute) and node.width >= _NARROW * sources

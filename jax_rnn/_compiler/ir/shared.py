@@ -3,29 +3,29 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._base.types import Shape
+from jax_rnn._compiler.ir.order import in_order
 
-T = TypeVar("T")
 
-
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Shared:
     """An array that is a function of the weights, or of totals over all rows and steps."""
 
     shape: Shape
     dtype: np.dtype
-    function: Callable[..., Any] | None = None  # Of `inputs`. Without one, `leaf` names the value.
-    inputs: Sequence["Shared"] = ()
-    leaf: Hashable = None
-    uniform: frozenset[int] = frozenset()  # Axes along which it is known to repeat.
-    literal: float | None = None  # If it is known to hold one number everywhere.
+    function: Callable[..., Any] | None = None  # Of `inputs`.
+    inputs: tuple["Shared", ...] = ()
+    leaf: Hashable = None  # Without a function: a weight's number, or the node of a total.
+    # What the front knows of it.
+    uniform: frozenset[int] = frozenset()  # Axes along which it repeats.
+    literal: float | None = None  # If it holds one number everywhere.
     compact: "Shared | None" = None  # What it is a broadcast of.
     transposed: "Shared | None" = None  # The matrix whose transpose it is.
     is_total: bool = False
@@ -37,18 +37,39 @@ class Shared:
 
     def derive(self, function: Callable[[jax.Array], jax.Array], shape: Shape) -> "Shared":
         """A function of it."""
-        return Shared(shape, self.dtype, function, [self], is_total=self.is_total)
+        return Shared(shape, self.dtype, function, (self,), is_total=self.is_total)
 
     @functools.cached_property
     def distinct(self) -> "Shared":
         """Its values as a vector, without the repeats."""
-        size = math.prod(n for axis, n in enumerate(self.shape) if not self.is_uniform(axis))
         if self.compact is not None:
             return self.compact.distinct
-        first = tuple(
-            slice(1 if self.is_uniform(axis) else None) for axis in range(len(self.shape))
-        )
-        return self.derive(lambda array: jnp.ravel(array[first]), (size,))
+        sizes = [1 if self.is_uniform(axis) else size for axis, size in enumerate(self.shape)]
+        corner = tuple(map(slice, sizes))
+        return self.derive(lambda array: jnp.ravel(array[corner]), (math.prod(sizes),))
+
+
+def as_total(node: Any) -> Shared:
+    """The value of a node that adds up over rows and steps."""
+    return Shared((node.width,), node.dtype, leaf=node, is_total=True)
+
+
+def leaves_of(values: Iterable[Shared]) -> list[Any]:
+    """The weights or the totals that the values are functions of."""
+    parts = in_order(values, lambda value: value.inputs)
+    return list(dict.fromkeys(part.leaf for part in parts if part.function is None))
+
+
+def with_leaves(values: Sequence[Shared], new: Mapping[Any, Shared]) -> tuple[Shared, ...]:
+    """The same functions, of other values in place of the leaves that `new` has."""
+    rebuilt: dict[Shared, Shared] = {}
+    for value in in_order(values, lambda value: value.inputs):
+        if value.function is None:
+            rebuilt[value] = new.get(value.leaf, value)
+        else:
+            inputs = tuple(rebuilt[each] for each in value.inputs)
+            rebuilt[value] = Shared(value.shape, value.dtype, value.function, inputs)
+    return tuple(rebuilt[value] for value in values)
 
 
 def evaluator(read_leaf: Callable[[Any], jax.Array]) -> Callable[[Shared], jax.Array]:
@@ -68,22 +89,6 @@ def evaluator(read_leaf: Callable[[Any], jax.Array]) -> Callable[[Shared], jax.A
     return evaluate
 
 
-def in_order(results: Iterable[T], inputs_of: Callable[[T], Sequence[T]]) -> list[T]:
-    """All that the results need, each after its inputs. It does not recurse: chains can be long."""
-    seen: set[T] = set()
-    order: list[T] = []
-    stack = [(item, False) for item in reversed(list(results))]
-    while stack:
-        item, is_ready = stack.pop()
-        if is_ready:
-            order.append(item)
-        elif item not in seen:
-            seen.add(item)
-            stack.append((item, True))
-            stack += [(each, False) for each in reversed(inputs_of(item))]
-    return order
-
-
 @dataclasses.dataclass(frozen=True)
 class Matrix:
     """The weights of a product: `blocks` matrices of `depth` by `columns`."""
@@ -93,7 +98,6 @@ class Matrix:
     depth: int
     columns: int
     is_transposed: bool  # Then they are `[blocks, columns, depth]`, which spares XLA a copy.
-    precision: Hashable
 
     @functools.cached_property
     def upright(self) -> Shared:
@@ -106,8 +110,27 @@ class Matrix:
     def part(self, depths: range, columns: range) -> Self:
         """A rectangle of a matrix of one block."""
         sizes, cuts = (self.depth, self.columns), (depths, columns)
+        if tuple(map(len, cuts)) == sizes:
+            return self
         if self.is_transposed:
             sizes, cuts = sizes[::-1], cuts[::-1]
         where = tuple(slice(cut.start, cut.stop) for cut in cuts)
         value = self.value.derive(lambda a: a.reshape(sizes)[where], tuple(map(len, cuts)))
         return dataclasses.replace(self, value=value, depth=len(depths), columns=len(columns))
+
+
+def joined_matrix(matrices: Sequence[Matrix], *, side_by_side: bool) -> Matrix:
+    """Matrices of one block, side by side or each on top of the next."""
+    depth, columns = matrices[0].depth, matrices[0].columns
+    if side_by_side:
+        columns = sum(matrix.columns for matrix in matrices)
+    else:
+        depth = sum(matrix.depth for matrix in matrices)
+
+    def join(*blocks: jax.Array) -> jax.Array:
+        return jnp.concatenate(blocks, 2 if side_by_side else 1)
+
+    parts = tuple(matrix.upright for matrix in matrices)
+    return Matrix(
+        Shared((1, depth, columns), parts[0].dtype, join, parts), 1, depth, columns, False
+    )

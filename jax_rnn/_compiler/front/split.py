@@ -3,31 +3,23 @@
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_rnn._base import compat
 from jax_rnn._base.types import Shape
-from jax_rnn._compiler import equations, rules, understood
-from jax_rnn._compiler.emitter import Unsupported
-from jax_rnn._compiler.equations import Equation, Var, free_vars, needed_for
-from jax_rnn._compiler.rows import Axes, Builder, Rows, Value
-from jax_rnn._compiler.shared import Shared
+from jax_rnn._compiler.emitter import Target, Unsupported
+from jax_rnn._compiler.front import equations, rules, shared_rules, understood
+from jax_rnn._compiler.front.equations import Equation, Var, free_vars, needed_for
+from jax_rnn._compiler.front.rows import Axes, Builder, Rows, Value
+from jax_rnn._compiler.ir.nodes import Input
+from jax_rnn._compiler.ir.shared import Shared
 
 # A matrix that only the outputs need, and that is larger than this, is left to XLA: the interpreter
 # would hold a copy of it and of its gradient for each thread.
 _MOST_OUTPUT_WEIGHTS = 2**20
-
-
-class Abilities(NamedTuple):
-    """What an emitter can do to a row."""
-
-    maps: Collection[str]
-    accepts: Callable[[np.dtype], bool]
 
 
 class _Level(enum.IntEnum):
@@ -57,11 +49,11 @@ class Split:
 class _Sorter:
     """Tries each equation on rows, to find which the loop can hold and where their batch is."""
 
-    def __init__(self, batch_shape: Shape, abilities: Abilities, varying: frozenset[str]) -> None:
+    def __init__(self, batch_shape: Shape, target: Target, varying: frozenset[str]) -> None:
         self.varying = varying  # The axes of `shard_map` along which anything in the step differs.
         self.row_axes = tuple(axis for axis, size in enumerate(batch_shape) if size != 1)
         row_shape = tuple(batch_shape[axis] for axis in self.row_axes)
-        self.builder, self.maps = Builder(row_shape, abilities.accepts, self._lift), abilities.maps
+        self.builder = Builder(row_shape, target, self._lift)
         self.levels: dict[Var, _Level] = {}
         self.values: dict[Var, Value] = {}
         self.uniform: dict[Var, frozenset[int]] = {}
@@ -73,7 +65,7 @@ class _Sorter:
     def _lift(self, value: Shared, axes: Axes) -> Rows:
         if not isinstance(value.leaf, Var) or self.lifted.setdefault(value.leaf, axes) != axes:
             raise Unsupported("takes a value whose batch axis cannot be followed")
-        return self.builder.input(value.leaf, value.shape, value.dtype, axes)
+        return self._input(value.leaf, axes)
 
     def level(self, var: Var) -> _Level:
         return self.levels.get(var, _Level.CONSTANT)
@@ -85,13 +77,17 @@ class _Sorter:
             unknown = Shared(
                 var.aval.shape, var.aval.dtype, leaf=var, uniform=uniform, is_timed=is_timed
             )
-            self.values[var] = rules.constant(var) if var.is_literal else unknown
+            self.values[var] = shared_rules.constant(var) if var.is_literal else unknown
         return self.values[var]
 
     def add_input(self, var: Var, level: _Level) -> None:
         """Raises if the loop cannot hold it."""
         self.levels[var] = level
-        self.values[var] = self.builder.input(var, var.aval.shape, var.aval.dtype, self.row_axes)
+        self.values[var] = self._input(var, self.row_axes)
+
+    def _input(self, var: Var, axes: Axes) -> Rows:
+        """The graph is thrown away, so the input need only differ from all others."""
+        return self.builder.input(Input("inputs", id(var)), var.aval.shape, var.aval.dtype, axes)
 
     def add(self, equation: Equation) -> None:
         level = max(map(self.level, equation.inputs), default=_Level.CONSTANT)
@@ -100,7 +96,7 @@ class _Sorter:
         self.levels.update(dict.fromkeys(equation.outputs, level))
         if level == _Level.CONSTANT:
             of_inputs = [self.uniform.get(var, frozenset()) for var in equation.inputs]
-            self.uniform[equation.outputs[0]] = rules.uniform_axes(equation, of_inputs)
+            self.uniform[equation.outputs[0]] = shared_rules.uniform_axes(equation, of_inputs)
         elif level == _Level.CARRY or not any(map(self._is_opaque, equation.inputs)):
             try:
                 self._try_on_rows(equation)
@@ -124,9 +120,7 @@ class _Sorter:
             raise Unsupported(f"{equation.describe()} takes an array that devices share")
         if equation.name in understood.ELEMENTWISE:
             equation.inputs = [self._spread(var, equation) for var in equation.inputs]
-        results = rules.apply(
-            self.builder, equation, list(map(self.read, equation.inputs)), self.maps
-        )
+        results = rules.apply(self.builder, equation, list(map(self.read, equation.inputs)))
         if any(isinstance(result, Shared) and result.is_total for result in results):
             raise Unsupported(f"{equation.describe()} mixes the rows of the batch")
         self.values.update(zip(equation.outputs, results, strict=True))
@@ -155,20 +149,20 @@ def split(
     new_carry: Sequence[Var],
     outputs: Sequence[Var],
     batch_shape: Shape,
-    abilities: Abilities,
+    target: Target,
 ) -> Split:
     """Raises `Unsupported` if the carry's own path cannot be compiled.
 
     `carry` and `inputs` have the batch axes first. `unbatched` also change from step to step.
     """
     varying = (compat.varying_axes(var.aval) for var in (*carry, *free_vars(steps)))
-    sorter = _Sorter(batch_shape, abilities, frozenset().union(*varying))
+    sorter = _Sorter(batch_shape, target, frozenset().union(*varying))
     sorter.levels.update(dict.fromkeys(unbatched, _Level.INPUT))
     for var in carry:
         try:
             sorter.add_input(var, _Level.CARRY)
         except Unsupported as error:
-            raise Unsupported(f"a part of the carry {error}") from None
+            raise error.about("a part of the carry") from None
     for var in inputs:
         with contextlib.suppress(Unsupported):  # Then XLA works on it first.
             sorter.add_input(var, _Level.INPUT)
@@ -185,7 +179,7 @@ def split(
         try:
             sorter.builder.as_rows(sorter.read(var), sorter.row_axes)
         except Unsupported as error:
-            raise Unsupported(f"the new carry {error}") from None
+            raise error.about("the new carry") from None
 
     def stays_in_loop(equation: Equation) -> bool:
         is_light = all(var.aval.size <= _MOST_OUTPUT_WEIGHTS for var in equation.inputs[1:])

@@ -1,19 +1,20 @@
 """The rule for `dot_general`: a product with weights, a weight's gradient, or one within a row."""
 
-import itertools
+import dataclasses
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Unsupported
-from jax_rnn._compiler.equations import Equation, stock_equation
-from jax_rnn._compiler.graph import Ref
-from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value
-from jax_rnn._compiler.shared import Matrix, Shared
+from jax_rnn._compiler.front.equations import Equation
+from jax_rnn._compiler.front.rows import Axes, Builder, MixesRows, Rows, Value, total_in_shape
+from jax_rnn._compiler.ir import nodes as ir
+from jax_rnn._compiler.ir import strides
+from jax_rnn._compiler.ir.nodes import Ref
+from jax_rnn._compiler.ir.shared import Matrix, Shared
 
 # A matrix that serves several vectors of a row is held once for each, and so is its gradient.
 _MOST_COPIED_WEIGHTS = 2**20
@@ -35,12 +36,12 @@ def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
     """At least one operand has rows."""
     _check_types(equation)
     summed, batch = (tuple(map(tuple, pair)) for pair in equation.params["dimension_numbers"])
-    own = 0 if isinstance(values[0], Rows) else 1
-    rows, other = values[own], values[1 - own]
+    side = 0 if isinstance(values[0], Rows) else 1  # Of the operand that surely has rows.
+    rows, other = values[side], values[1 - side]
     assert isinstance(rows, Rows)
-    paired = dict(zip(batch[own] + summed[own], batch[1 - own] + summed[1 - own], strict=True))
-    is_per_row = set(rows.axes) <= set(batch[own]) and (rows.axes or isinstance(other, Rows))
-    is_total = rows.axes and set(rows.axes) <= set(summed[own])
+    paired = dict(zip(batch[side] + summed[side], batch[1 - side] + summed[1 - side], strict=True))
+    is_per_row = set(rows.axes) <= set(batch[side]) and (rows.axes or isinstance(other, Rows))
+    is_total = rows.axes and set(rows.axes) <= set(summed[side])
     if is_per_row or is_total:
         other = builder.as_rows(other, tuple(paired[axis] for axis in rows.axes))
     elif isinstance(other, Rows) or other.is_total or set(rows.axes) & set(paired):
@@ -48,16 +49,20 @@ def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
     elif other.is_timed:
         raise Unsupported("multiplies by a matrix that changes from step to step")
 
-    operands, sides = (rows, other) if own == 0 else (other, rows), []
+    operands = (rows, other) if side == 0 else (other, rows)
+    sides = []
     for index, value in enumerate(operands):
         builder.check((1,), value.dtype)
         shape = value.columns.shape if isinstance(value, Rows) else value.shape
         free = tuple(a for a in range(len(shape)) if a not in batch[index] + summed[index])
         sides.append(_Side(batch[index], free, summed[index], shape))
     if isinstance(other, Shared):
-        return _times_weights(builder, equation, rows, other, sides[own], sides[1 - own], own == 0)
+        of_rows, of_weights = sides[side], sides[1 - side]
+        return _times_weights(builder, equation, rows, other, of_rows, of_weights, side == 0)
     pair = [value for value in operands if isinstance(value, Rows)]
-    return (_outer if is_total else _within_a_row)(builder, equation, pair, sides)
+    if is_total:
+        return _outer(builder, equation, pair, sides)
+    return _within_a_row(builder, equation, pair, sides)
 
 
 def _check_types(equation: Equation) -> None:
@@ -81,30 +86,16 @@ def _times_weights(
     rows: Rows,
     weights: Shared,
     side: _Side,
-    theirs: _Side,
+    of_weights: _Side,
     is_left: bool,
 ) -> Rows:
     graph, dtype = builder.graph, equation.outputs[0].aval.dtype
-    shape = side.sizes(side.batch + side.free) + theirs.sizes(theirs.free)
+    shape = side.sizes(side.batch + side.free) + of_weights.sizes(of_weights.free)
     builder.check(shape, dtype)
-    matrix = _matrix(
-        weights, theirs, math.prod(side.sizes(side.free)), equation.params["precision"]
-    )
-    vector = rows.columns.transpose(side.batch + side.free + side.summed)
-
-    # With `[x, h] @ w`, the part for x can be done before the loop.
-    runs = graph.runs(vector, 8) if matrix.blocks == 1 else None
-    parts: list[Ref] = [graph.join(list(own)) for _, own in itertools.groupby(runs or [], _varies)]
-    results, start = [], 0
-    for part in parts or [graph.gather(vector)]:
-        own = matrix
-        if len(parts) > 1:
-            own = matrix.part(range(start, start + part.width), range(matrix.columns))
-        results.append(graph.columns(graph.product(part, own, dtype).whole))
-        start += part.width
-    columns = results[0]
-    for result in results[1:]:
-        columns = builder.map(stock_equation(jax.lax.add), [columns, result], dtype)
+    matrix = _matrix(weights, of_weights, math.prod(side.sizes(side.free)))
+    vector = graph.gather(rows.columns.transpose(side.batch + side.free + side.summed))
+    product = ir.Product(matrix, equation.params["precision"])
+    columns = graph.columns(graph.product(vector, product, dtype))
 
     batch, free = len(side.batch), len(side.free)
     order = list(range(len(shape)))
@@ -114,11 +105,7 @@ def _times_weights(
     return Rows(columns.reshape(shape).transpose(order), axes, dtype)
 
 
-def _varies(ref: Ref) -> bool:
-    return ref.node.varies
-
-
-def _matrix(weights: Shared, side: _Side, repeats: int, precision: object) -> Matrix:
+def _matrix(weights: Shared, side: _Side, repeats: int) -> Matrix:
     """Each block serves `repeats` vectors of a row."""
     blocks, depth, columns = (
         math.prod(side.sizes(a)) for a in (side.batch, side.summed, side.free)
@@ -134,7 +121,7 @@ def _matrix(weights: Shared, side: _Side, repeats: int, precision: object) -> Ma
     if repeats > 1:
         shape = (blocks, repeats, depth * columns)
         weights = weights.derive(lambda a: jnp.broadcast_to(a.reshape(blocks, 1, -1), shape), shape)
-    return Matrix(weights, blocks * repeats, depth, columns, is_transposed, precision)
+    return Matrix(weights, blocks * repeats, depth, columns, is_transposed)
 
 
 def _outer(builder: Builder, equation: Equation, pair: list[Rows], sides: list[_Side]) -> Shared:
@@ -146,21 +133,16 @@ def _outer(builder: Builder, equation: Equation, pair: list[Rows], sides: list[_
         builder.graph.gather(rows.columns.transpose(side.batch + side.summed + side.free))
         for rows, side in zip(pair, sides, strict=True)
     ]
-    width, detail = (
-        repeats * math.prod(aval.shape),
-        (blocks * repeats, equation.params["precision"]),
-    )
+    outer = ir.Outer(blocks * repeats, equation.params["precision"])
 
     def total(refs: list[Ref], shape: Shape) -> Shared:
-        parts = builder.total(
-            builder.graph.add("outer", refs, width, aval.dtype, detail), (blocks, repeats, -1)
-        )
+        node = builder.graph.add(outer, refs, repeats * math.prod(shape), aval.dtype)
+        parts = total_in_shape(node, (blocks, repeats, -1))
         return parts.derive(lambda a: (a.sum(1) if repeats > 1 else a).reshape(shape), shape)
 
     result = total(refs, aval.shape)
     if not left.batch and len(left.free) == len(right.free) == 1:  # JAX often transposes it next.
-        result.transposed = total(refs[::-1], aval.shape[::-1])
-        result.transposed.transposed = result
+        return dataclasses.replace(result, transposed=total(refs[::-1], aval.shape[::-1]))
     return result
 
 
@@ -181,11 +163,9 @@ def _within_a_row(
     larger = max(a, b, key=np.size)
     summed_first = [*range(batch), *range(outer, a.ndim), *range(batch, outer)]
     order = min(
-        range(a.ndim), summed_first, key=lambda o: builder.graph.breaks(larger.transpose(o))
+        range(a.ndim), summed_first, key=lambda o: strides.count_breaks(larger.transpose(o))
     )
-    terms = builder.map(
-        stock_equation(jax.lax.mul), [a.transpose(order), b.transpose(order)], dtype
-    )
+    terms = builder.map(ir.Map("mul"), [a.transpose(order), b.transpose(order)], dtype)
     terms = terms.transpose(np.argsort(order))
     columns = builder.reduce("sum", terms, tuple(range(outer, terms.ndim)), dtype)
     return Rows(columns, tuple(left.batch.index(axis) for axis in pair[0].axes), dtype)

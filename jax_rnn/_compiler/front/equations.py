@@ -11,7 +11,7 @@ from jax.extend import core, source_info_util
 
 from jax_rnn._base import compat, custom_rules, tracing
 from jax_rnn._base.sharding import vary_like
-from jax_rnn._compiler import indices
+from jax_rnn._compiler.front import indices
 from jax_rnn._engine.devices import SAME_ON_EACH_PLATFORM
 from jax_rnn._transforms import autodiff
 
@@ -126,9 +126,9 @@ def flatten(
             inputs, place = list(map(read, eqn.invars)), eqn.source_info if is_users else outer
             if (inner := _inner_jaxpr(eqn, keep_rules)) is not None:
                 outputs = call(inner, inputs[1:] if eqn.primitive.name == "cond" else inputs, place)
-            elif keep_rules and (lifted := custom_rules.with_closure_as_operands(eqn))[1]:
-                closure = [Var(jax.typeof(array), array) for array in lifted[1]]
-                outputs = call(lifted[0], closure + inputs, place)
+            elif keep_rules and (opened := custom_rules.with_closure_as_operands(eqn)):
+                closure = [Var(jax.typeof(array), array) for array in opened.closure]
+                outputs = call(opened.jaxpr, closure + inputs, place)
             else:
                 outputs = add(eqn, inputs, place)
             known.update(zip(eqn.outvars, outputs, strict=True))
@@ -140,10 +140,19 @@ def flatten(
 
 def _inner_jaxpr(eqn: Any, keep_rules: bool) -> Any:
     if custom_rules.has_rule(eqn):
-        return None if keep_rules else eqn.params["call_jaxpr"]
+        return None if keep_rules else function_of(eqn)
     if eqn.primitive.name == "cond" and _is_same_on_each_platform(eqn):
         return eqn.params["branches"][-1]
     return compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
+
+
+def function_of(call: Any) -> Any:
+    """The jaxpr of a function that has a custom rule, to be translated."""
+    function = call.params["call_jaxpr"]
+    # Newer JAX has this in the derivative of `erf`, and gains a few last bits with integers.
+    if compat.has_stock_rule(call) and function.jaxpr.debug_info.func_name == "exp_neg_sq":
+        return jax.make_jaxpr(lambda x: jax.lax.exp(-x * x))(*function.in_avals)
+    return function
 
 
 def _is_same_on_each_platform(cond: Any) -> bool:
@@ -199,11 +208,3 @@ def run(equations: Sequence[Equation], known: Mapping[Var, Any]) -> Callable[[Va
         results = equation.run(*map(read, equation.inputs))
         values.update(zip(equation.outputs, results, strict=True))
     return read
-
-
-@functools.cache
-def stock_equation(operation: Callable[[jax.Array, jax.Array], jax.Array]) -> Equation:
-    """The equation of an elementwise function of `lax`, for use on any shape and type."""
-    scalar = jax.ShapeDtypeStruct((), np.float32)
-    (eqn,) = jax.make_jaxpr(operation)(scalar, scalar).eqns
-    return Equation(eqn, [], [], eqn.source_info)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from jax import lax
 
 from jax_rnn._compiler.emitter import Unsupported
-from jax_rnn._compiler.equations import Equation
+from jax_rnn._compiler.front.equations import Equation
 
 _Judge: TypeAlias = Callable[[Any], bool]
 
@@ -45,12 +45,13 @@ ELEMENTWISE = {
         rem select_n sign sinh square sub xor"""
     ),
     **_each(
-        "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan tanh",
+        "cbrt cos exp exp2 expm1 log log1p log2 logistic rsqrt sin sqrt tan tanh",
         accuracy=_is_not_a_tolerance,
     ),
     **_each("convert_element_type", "new_dtype weak_type"),
     **_each("integer_pow", "y"),
     **_each("mul", out_dtype=_is_none),
+    **_each("polynomial", "unroll"),
     **_each("reduce_precision", "exponent_bits mantissa_bits"),
     **_each("round", "rounding_method"),
 }

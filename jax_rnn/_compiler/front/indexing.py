@@ -6,14 +6,14 @@ JAX makes them of `x.at[:, :4].set(y)`, and older JAX of `x[:, ::2]` and `x[:, -
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Unsupported
-from jax_rnn._compiler.equations import Equation, stock_equation
-from jax_rnn._compiler.rows import Axes, Builder, MixesRows, Rows, Value, with_ones
-from jax_rnn._compiler.shared import Shared
+from jax_rnn._compiler.front.equations import Equation
+from jax_rnn._compiler.front.rows import Axes, Builder, MixesRows, Rows, Value, with_ones
+from jax_rnn._compiler.ir import nodes as ir
+from jax_rnn._compiler.ir.shared import Shared
 
 
 class _Windows(NamedTuple):
@@ -68,7 +68,7 @@ def apply(builder: Builder, equation: Equation, whole: Value, part: Value | None
     if equation.name == "scatter-add":
         if dtype == np.bool_:
             raise Unsupported("adds booleans")
-        new = builder.map(stock_equation(jax.lax.add), [np.asarray(result[places]), new], dtype)
+        new = builder.map(ir.Map("add"), [np.asarray(result[places]), new], dtype)
     result[places] = new
     return Rows(result.reshape(columns.shape), axes, dtype)
 

@@ -1,5 +1,6 @@
 """Moves a step's arrays to the layout of a kernel and back, and maps work over time."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
@@ -11,9 +12,9 @@ from jax import lax
 from jax_rnn._base import compat, custom_rules, tracing
 from jax_rnn._base.types import Shape
 from jax_rnn._checks.trees import is_key
-from jax_rnn._compiler import equations
-from jax_rnn._compiler.equations import Equation, Var
-from jax_rnn._compiler.rows import Axes
+from jax_rnn._compiler.front import equations
+from jax_rnn._compiler.front.equations import Equation, Var
+from jax_rnn._compiler.front.rows import Axes
 from jax_rnn._engine.time import move_axis
 
 # A variable's values at all steps, and which of their axes is time.
@@ -47,10 +48,10 @@ class Layout:
     def shaped(self, var: Var, flat: jax.Array) -> jax.Array:
         """The inverse of `flat` for one step."""
         axes = self._axes[var]
-        array = flat.reshape((*self.row_shape, *self._own_shape(var)))
+        array = flat.reshape((*self.row_shape, *self._shape_of_a_row(var)))
         return jnp.moveaxis(array, range(len(axes)), axes).astype(var.aval.dtype)
 
-    def _own_shape(self, var: Var) -> Shape:
+    def _shape_of_a_row(self, var: Var) -> Shape:
         return tuple(n for axis, n in enumerate(var.aval.shape) if axis not in self._axes[var])
 
     def zeros(self, like: jax.Array, steps: int) -> jax.Array:
@@ -66,12 +67,12 @@ class Layout:
 
     def parted(self, var: Var, joined: jax.Array) -> tuple[jax.Array, int]:
         """The inverse of `flat` and `joined`: the variable at all steps, and its time axis."""
-        steps, axes, own = joined.shape[1], self._axes[var], self._own_shape(var)
+        steps, axes, of_a_row = joined.shape[1], self._axes[var], self._shape_of_a_row(var)
         if self._time_major:
-            array, time_axis = joined.swapaxes(0, 1).reshape(steps, *self.row_shape, *own), 0
+            array, time_axis = joined.swapaxes(0, 1).reshape(steps, *self.row_shape, *of_a_row), 0
             sources = list(range(len(axes) + 1))
         else:
-            array = joined.reshape(*self.row_shape, steps, *own)
+            array = joined.reshape(*self.row_shape, steps, *of_a_row)
             time_axis, sources = self._time_axis(var), [len(axes), *range(len(axes))]
         places = [time_axis, *(axis + (axis >= time_axis) for axis in axes)]
         return jnp.moveaxis(array, sources, places).astype(var.aval.dtype), time_axis
@@ -95,13 +96,16 @@ class Layout:
             read = equations.run(work, {**constants, **dict(zip(timed, arrays, strict=True))})
             return [jnp.asarray(read(var)) for var in wanted]
 
-        mappable = all(_is_mappable(equation, constants) for equation in work)
-        inward, outward = ([self._time_axis(v) * mappable for v in vs] for vs in (timed, wanted))
-        arrays = [move_axis(*own, axis) for own, axis in zip(timed.values(), inward, strict=True)]
-        if mappable:
-            results = jax.vmap(one_step, [inward], outward)(arrays)
+        if all(_is_mappable(equation, constants) for equation in work):
+            inward, outward = list(map(self._time_axis, timed)), list(map(self._time_axis, wanted))
+            all_steps = jax.vmap(one_step, [inward], outward)
         else:
-            results = lax.map(one_step, arrays)
+            inward, outward = [0] * len(timed), [0] * len(wanted)
+            all_steps = functools.partial(lax.map, one_step)
+        moves = zip(timed.values(), inward, strict=True)
+        results = all_steps(
+            [move_axis(array, axis, wanted_axis) for (array, axis), wanted_axis in moves]
+        )
         return dict(zip(wanted, zip(results, outward, strict=True), strict=True))
 
 

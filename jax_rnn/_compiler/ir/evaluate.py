@@ -1,0 +1,133 @@
+"""What each node means, in plain JAX. The hoisted scan runs on it, and tests hold passes to it."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rnn._base.sharding import laid_out_as, with_rows_placed_like
+from jax_rnn._base.types import PyTree, Shape
+from jax_rnn._compiler.ir import nodes as ir
+from jax_rnn._compiler.ir import strides
+from jax_rnn._compiler.ir.nodes import Node, Ref
+from jax_rnn._compiler.ir.operations import OPERATIONS
+from jax_rnn._compiler.ir.program import needed_for
+from jax_rnn._compiler.ir.shared import Shared
+
+_REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+
+
+class Values:
+    """Computes nodes on demand. An array has only those of `like`'s leading axes that it needs.
+
+    Args:
+        shared: Computes a value that all rows share.
+        like: An array with all the leading axes: rows, or steps and rows.
+    """
+
+    def __init__(self, shared: Callable[[Shared], jax.Array], like: jax.Array) -> None:
+        self._shared, self._like, self._leading = shared, like, like.shape[:-1]
+        self._known: dict[Node, list[tuple[Ref, jax.Array]]] = collections.defaultdict(list)
+
+    def give(self, refs: Iterable[Ref], arrays: Iterable[jax.Array]) -> None:
+        """Notes the values of some columns. No other columns of those nodes may be read."""
+        for ref, array in zip(refs, arrays, strict=True):
+            self._known[ref.node].append((ref, array))
+
+    def full(self, ref: Ref) -> jax.Array:
+        """The columns, with all the leading axes."""
+        return self._spread(self._read(ref), self._leading, ref.width)
+
+    def total(self, node: Node) -> jax.Array:
+        """A node that adds up over all steps and rows."""
+        inputs = list(map(self.full, node.inputs))
+        if not isinstance(outer := node.op, ir.Outer):
+            return inputs[0].sum((0, 1))
+
+        def add_up(a: jax.Array, b: jax.Array) -> jax.Array:
+            axes = ((0, 1), (0, 1)), ((2,), (2,))
+            return _dot(a, b, axes, outer.precision, node.dtype).ravel()
+
+        left, right = (array.reshape(*self._leading, outer.blocks, -1) for array in inputs)
+        return laid_out_as(add_up, left, ())(left, right)
+
+    def _read(self, ref: Ref) -> jax.Array:
+        for node in needed_for([ref], self._known.__contains__):
+            if node not in self._known:
+                self.give([node.whole], [self._compute(node)])
+        for known, array in self._known[ref.node]:
+            if known.start <= ref.start and ref.stop <= known.stop:
+                return _columns(array, ref.start - known.start, ref.stop - known.start)
+        raise LookupError(f"columns {ref.start}:{ref.stop} of a node were not given")
+
+    def _spread(self, array: jax.Array, leading: Shape, width: int) -> jax.Array:
+        spread = jnp.broadcast_to(array, (*leading, width))
+        is_new = array.ndim < spread.ndim and leading == self._leading
+        return with_rows_placed_like(spread, self._like) if is_new else spread
+
+    def _compute(self, node: Node) -> jax.Array:
+        arrays = list(map(self._read, node.inputs))
+        leading = max((array.shape[:-1] for array in arrays), key=len, default=())
+        pairs = zip(arrays, node.inputs, strict=True)
+        arrays = [self._spread(array, leading, ref.width) for array, ref in pairs]
+        match node.op:
+            case ir.Number(value=value):
+                return jnp.full(1, value, node.dtype)
+            case ir.Vector(value):
+                return self._shared(value)
+            case ir.Map(name, integers):
+                return OPERATIONS[name].function(*arrays, *integers).astype(node.dtype)
+            case ir.Join():
+                return jnp.concatenate(arrays, -1)
+            case ir.Permute(columns=columns):
+                return _permuted(arrays[0], columns)
+            case ir.Reduce(kind):
+                return _REDUCERS[kind](arrays[0].reshape(*leading, node.width, -1), axis=-1)
+            case ir.Fold(kind):
+                return _REDUCERS[kind](arrays[0].reshape(*leading, -1, node.width), axis=-2)
+            case ir.Product(matrix, precision):
+                return _product(arrays[0], self._shared(matrix.upright), precision, node.dtype)
+        raise LookupError(f"{node.op} has no value at a step, and was not given one")
+
+
+def _columns(array: jax.Array, start: int, stop: int) -> jax.Array:
+    if stop - start == array.shape[-1]:
+        return array
+    return lax.slice_in_dim(array, start, stop, axis=array.ndim - 1)
+
+
+def _permuted(array: jax.Array, columns: np.ndarray) -> jax.Array:
+    """XLA fuses a transpose or a broadcast, where a gather would need its table."""
+    axes = strides.axes_of(columns)
+    if axes is None:
+        return jnp.take(array, columns, axis=-1, mode="clip")
+    leading, rank = array.shape[:-1], array.ndim - 1
+    stored = sorted(
+        (n for n, axis in enumerate(axes) if axis.stride), key=lambda n: -axes[n].stride
+    )
+    sizes = [axes[n].size for n in stored]
+    block = _columns(array, columns[0], columns[0] + math.prod(sizes)).reshape(*leading, *sizes)
+    block = block.transpose(*range(rank), *(rank + np.argsort(stored)))
+    block = jnp.expand_dims(block, [rank + n for n, axis in enumerate(axes) if not axis.stride])
+    return jnp.broadcast_to(block, (*leading, *(axis.size for axis in axes))).reshape(*leading, -1)
+
+
+def _product(
+    vectors: jax.Array, blocks: jax.Array, precision: PyTree, dtype: np.dtype
+) -> jax.Array:
+    leading, last = vectors.shape[:-1], vectors.ndim - 1
+    if len(blocks) == 1:
+        return _dot(vectors, blocks[0], (((last,), (0,)), ((), ())), precision, dtype)
+    parts = vectors.reshape(*leading, len(blocks), -1)
+    sums = _dot(parts, blocks, (((last + 1,), (1,)), ((last,), (0,))), precision, dtype)
+    return jnp.moveaxis(sums, 0, -2).reshape(*leading, -1)
+
+
+def _dot(
+    a: jax.Array, b: jax.Array, axes: Sequence[PyTree], precision: PyTree, dtype: np.dtype
+) -> jax.Array:
+    return lax.dot_general(a, b, axes, precision, dtype)  # type: ignore[arg-type]
