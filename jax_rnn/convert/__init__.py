@@ -7,16 +7,16 @@ when a source needs it.
 
 from jax_rnn.convert._activations import keras2_hard_sigmoid
 from jax_rnn.convert._equinox import from_equinox
-from jax_rnn.convert._export import to_torch
-from jax_rnn.convert._flax import from_flax
-from jax_rnn.convert._flax_export import to_flax
+from jax_rnn.convert._flax.export import to_flax
+from jax_rnn.convert._flax.read import from_flax
 from jax_rnn.convert._haiku import from_haiku
-from jax_rnn.convert._keras import from_keras
+from jax_rnn.convert._keras.read import from_keras
 from jax_rnn.convert._load_all import load_all
-from jax_rnn.convert._onnx import from_onnx
-from jax_rnn.convert._onnx_export import to_onnx
+from jax_rnn.convert._onnx.export import to_onnx
+from jax_rnn.convert._onnx.read import from_onnx
 from jax_rnn.convert._tf1 import from_tf1
-from jax_rnn.convert._torch import from_torch
+from jax_rnn.convert._torch.export import to_torch
+from jax_rnn.convert._torch.read import from_torch
 
 __all__ = [
     "from_equinox",

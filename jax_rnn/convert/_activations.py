@@ -1,4 +1,7 @@
-"""Other frameworks' activation functions, as values that compare equal between calls."""
+"""Other frameworks' activation functions, as values that compare equal between calls.
+
+Converted specs hold them, so stored pickles name this module and what it defines. Neither may move.
+"""
 
 import dataclasses
 from typing import Any

@@ -10,13 +10,13 @@ import numpy as np
 
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
-from jax_rnn.convert import _files
-from jax_rnn.convert._arrays import Scope, by_scope, candidate_bias, flatten, scope_at, under
-from jax_rnn.convert._choose import Contents, Found, convert, doubted
-from jax_rnn.convert._doubts import COMPARE, inherits, own_code, stored_states, unused_arrays
-from jax_rnn.convert._flax import parameter_leaves
-from jax_rnn.convert._stack import Cell, StockSpec, count_gates, make_cell
-from jax_rnn.convert._types import FilePath, Prefix, SpecOption
+from jax_rnn.convert._core.arrays import Scope, by_scope, candidate_bias, flatten, scope_at, under
+from jax_rnn.convert._core.choose import Contents, Found, convert, doubted
+from jax_rnn.convert._core.doubts import COMPARE, inherits, own_code, stored_states, unused_arrays
+from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, read_npy_run
+from jax_rnn.convert._core.stack import Cell, StockSpec, count_gates, make_cell
+from jax_rnn.convert._core.types import FilePath, Prefix, SpecOption
+from jax_rnn.convert._flax.read import parameter_leaves
 
 _FIELDS = ("weight_ih", "weight_hh", "bias", "bias_n")
 
@@ -50,7 +50,7 @@ def from_equinox(
 def contents(source: Any) -> Contents:
     """The RNNs in whatever `from_equinox` takes."""
     needed = "an Equinox module, or a .eqx, Orbax, .npz or .safetensors file"
-    tree = _files.as_tree(with_suffix(source), {**_files.TREE_READERS, "npy": _read_leaves}, needed)
+    tree = as_tree(with_suffix(source), {**TREE_READERS, "npy": _read_leaves}, needed)
     leaves = parameter_leaves(tree)
     nodes: dict[str, Any] = {}
     flatten(tree, "/", nodes=nodes)
@@ -68,7 +68,7 @@ def contents(source: Any) -> Contents:
 
 def with_suffix(source: Any) -> Any:
     """The path that Equinox wrote when it was given `source`, if that one does not exist."""
-    if _files.is_path(source) and not Path(source).suffix and not Path(source).exists():
+    if is_path(source) and not Path(source).suffix and not Path(source).exists():
         saved = Path(source).with_suffix(".eqx")
         return saved if saved.expanduser().exists() else source
     return source
@@ -89,7 +89,7 @@ def _doubts(name: str, leaves: Mapping[str, Any], modules: Mapping[str, Any]) ->
 
 
 def _read_leaves(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    arrays = _files.read_npy_run(path)
+    arrays = read_npy_run(path)
     shapes = [array.shape for array in arrays]
     cells = {}
     for index, (first, second) in enumerate(itertools.pairwise(shapes)):

@@ -7,13 +7,13 @@ from typing import Any
 
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
-from jax_rnn.convert import _files
-from jax_rnn.convert._arrays import Scope, by_scope, concatenate, scope_at, split_kernel, under
-from jax_rnn.convert._choose import Contents, Found, convert, doubted
-from jax_rnn.convert._doubts import stored_states, unused_arrays
-from jax_rnn.convert._flax import parameter_leaves
-from jax_rnn.convert._stack import Cell, StockSpec, make_cell
-from jax_rnn.convert._types import FilePath, Prefix, SpecOption
+from jax_rnn.convert._core.arrays import Scope, by_scope, concatenate, scope_at, split_kernel, under
+from jax_rnn.convert._core.choose import Contents, Found, convert, doubted
+from jax_rnn.convert._core.doubts import stored_states, unused_arrays
+from jax_rnn.convert._core.files import TREE_READERS, as_tree
+from jax_rnn.convert._core.stack import Cell, StockSpec, make_cell
+from jax_rnn.convert._core.types import FilePath, Prefix, SpecOption
+from jax_rnn.convert._flax.read import parameter_leaves
 
 
 def from_haiku(
@@ -55,7 +55,7 @@ def from_haiku(
 def contents(source: Any) -> Contents:
     """The RNNs in whatever `from_haiku` takes."""
     needed = "Haiku parameters, or an Orbax, msgpack, .npz or .safetensors file"
-    leaves = parameter_leaves(_files.as_tree(source, _files.TREE_READERS, needed))
+    leaves = parameter_leaves(as_tree(source, TREE_READERS, needed))
     sought = "parameters such as 'lstm/linear/w' or 'gru/w_h'"
     cores = _find_cores(leaves)
     return Contents([doubted(c, functools.partial(_doubts, c.name, leaves)) for c in cores], sought)

@@ -6,16 +6,21 @@ from typing import Any
 
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import Params
-from jax_rnn.convert import _equinox, _files, _flax, _haiku, _keras, _onnx, _tf1, _torch
-from jax_rnn.convert._arrays import flatten
-from jax_rnn.convert._choose import Contents, convert_all
-from jax_rnn.convert._doubts import inherits
-from jax_rnn.convert._flax_modules import is_module
-from jax_rnn.convert._stack import StockSpec
-from jax_rnn.convert._types import FilePath, SpecOption
+from jax_rnn.convert import _equinox, _haiku, _tf1
+from jax_rnn.convert._core.arrays import flatten
+from jax_rnn.convert._core.choose import Contents, convert_all
+from jax_rnn.convert._core.doubts import inherits
+from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, kind_of, read_tensorflow
+from jax_rnn.convert._core.stack import StockSpec
+from jax_rnn.convert._core.types import FilePath, SpecOption
+from jax_rnn.convert._flax import read as read_flax
+from jax_rnn.convert._flax.modules import is_module
+from jax_rnn.convert._keras import read as read_keras
+from jax_rnn.convert._onnx import read as read_onnx
+from jax_rnn.convert._torch import read as read_torch
 
 _NEEDED = "a model, its weights, or a file that one of the `from_*` functions reads"
-_READERS = {"torch": _torch.read_torch, "tensorflow": _files.read_tensorflow, **_files.TREE_READERS}
+_READERS = {"torch": read_torch.read_torch, "tensorflow": read_tensorflow, **TREE_READERS}
 
 
 def load_all(
@@ -55,23 +60,23 @@ def load_all(
 
 def _contents(source: Any, options: Mapping[str, SpecOption]) -> Contents:
     source = _equinox.with_suffix(source)
-    kind = _files.kind_of(source) if _files.is_path(source) else None
-    if kind == "onnx" or isinstance(source, bytes) or _onnx.is_model(source):
-        return _onnx.contents(source)
+    kind = kind_of(source) if is_path(source) else None
+    if kind == "onnx" or isinstance(source, bytes) or read_onnx.is_model(source):
+        return read_onnx.contents(source)
     if kind in ("keras", "hdf5") or hasattr(source, "get_weights"):
-        return _keras.contents(source)
+        return read_keras.contents(source)
     if kind == "npy" or inherits(source, "Module", "equinox"):
         return _equinox.contents(source)
     if hasattr(source, "named_modules"):
-        return _torch.contents(source)
+        return read_torch.contents(source)
     if is_module(source):
-        return _flax.contents(source, options)
-    return _contents_by_names(_files.as_tree(source, _READERS, _NEEDED), options)
+        return read_flax.contents(source, options)
+    return _contents_by_names(as_tree(source, _READERS, _NEEDED), options)
 
 
 def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents:
     """Asks each framework in turn, from the most to the least distinctive names."""
-    if (flax := _flax.contents(tree, options)).found:
+    if (flax := read_flax.contents(tree, options)).found:
         return flax
     nodes: dict[str, Any] = {}
     names = {name.replace(".", "/") for name in flatten(tree, "/", nodes=nodes)}
@@ -81,11 +86,11 @@ def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents
         for name in names
     ):
         return _equinox.contents(tree)
-    if (torch := _torch.contents(tree)).found:
+    if (torch := read_torch.contents(tree)).found:
         return torch
     if any(re.search(r"(^|/)recurrent_kernel\b", name) for name in names) or (
         isinstance(tree, list) and names in ({"0", "1"}, {"0", "1", "2"})
     ):
-        return _keras.contents(tree)
+        return read_keras.contents(tree)
     found = _haiku.contents(tree).found or _tf1.contents(tree, options).found
     return Contents(found, "weights with the names that any of the `from_*` functions knows")

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_rnn._params import CellParams, Params
-from jax_rnn.convert import _files
-from jax_rnn.convert._arrays import (
+from jax_rnn.convert._core.arrays import (
     Scope,
     candidate_bias,
     concatenate,
@@ -18,10 +17,11 @@ from jax_rnn.convert._arrays import (
     split_kernel,
     under,
 )
-from jax_rnn.convert._choose import Contents, Found, convert, doubted, joined, pair, refused
-from jax_rnn.convert._doubts import unused_arrays
-from jax_rnn.convert._stack import NONLINEARITY, Cell, StockSpec, Unrecorded, make_cell
-from jax_rnn.convert._types import FilePath, NamedArrays, Prefix, SpecOption
+from jax_rnn.convert._core.choose import Contents, Found, convert, doubted, joined, pair, refused
+from jax_rnn.convert._core.doubts import unused_arrays
+from jax_rnn.convert._core.files import as_tree, read_tensorflow
+from jax_rnn.convert._core.stack import NONLINEARITY, Cell, StockSpec, Unrecorded, make_cell
+from jax_rnn.convert._core.types import FilePath, NamedArrays, Prefix, SpecOption
 
 _PEEPHOLES = ("w_i_diag", "w_f_diag", "w_o_diag")
 _PLAIN = ("kernel", "bias", "projection/kernel", *_PEEPHOLES)
@@ -94,7 +94,7 @@ def from_tf1(
 def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
     """The RNNs in whatever `from_tf1` takes."""
     needed = "a TensorFlow checkpoint, or a mapping from variable names to arrays"
-    tree = _files.as_tree(source, {"tensorflow": _files.read_tensorflow}, needed)
+    tree = as_tree(source, {"tensorflow": read_tensorflow}, needed)
     variables = {_plain_name(name): value for name, value in flatten(tree, "/").items()}
     cells = list(_find_cells(variables, elman="nonlinearity" in spec_options))
     for cell in cells:

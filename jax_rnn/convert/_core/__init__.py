@@ -1,0 +1,1 @@
+"""What the converters of every framework share."""

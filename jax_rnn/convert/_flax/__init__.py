@@ -1,0 +1,1 @@
+"""Flax's Linen and NNX, both ways."""

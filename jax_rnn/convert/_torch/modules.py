@@ -1,0 +1,89 @@
+"""Live PyTorch modules: their weights, and what only their attributes and classes show."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from jax_rnn._base.optional import require
+from jax_rnn.convert._core.doubts import COMPARE, inherits, own_code
+
+_CLASSES = ("LSTM", "GRU", "RNN", "RNNBase", "LSTMCell", "GRUCell", "RNNCell")
+_IN_A_CALL = ("forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights")
+# Their hooks only compute a weight, from arrays that the state dict's reader knows.
+_WEIGHT_HOOKS = ("WeightNorm", "SpectralNorm", "BasePruningMethod")
+
+
+@dataclasses.dataclass
+class Settings:
+    """What a live module records beyond its state dict."""
+
+    custom: str | None = None  # Its class, if that is none of torch.nn's recurrent ones.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    doubts: list[str] = dataclasses.field(default_factory=list)
+
+
+def read_module(root: Any) -> tuple[dict[str, Any], dict[str, Settings]]:
+    """A module's state dict for evaluation, and its submodules' settings. It is left as it is."""
+    state, settings = dict(root.state_dict()), {}
+    for name, module in root.named_modules(remove_duplicate=False):
+        scripted = getattr(module, "original_name", None)  # What TorchScript compiled.
+        if scripted not in _CLASSES and not any(inherits(module, c, "torch.nn") for c in _CLASSES):
+            settings[name] = Settings(custom=scripted or type(module).__name__)
+            continue
+        settings[name] = Settings(None, _options(module), list(_doubts(name, module, scripted)))
+        scope = f"{name}." if name else ""
+        for weight, steps in getattr(module, "parametrizations", {}).items():
+            stored = f"{scope}parametrizations.{weight}."
+            state = {key: value for key, value in state.items() if not key.startswith(stored)}
+            state[scope + weight], random = _in_evaluation(steps)
+            if random:
+                settings[name].doubts.append(
+                    f"{scope + weight!r} has a parametrization that is random even in eval mode, "
+                    "and the result holds one draw of it."
+                )
+    return state, settings
+
+
+def _options(module: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if isinstance(dropout := getattr(module, "dropout", None), float):
+        options["dropout"] = dropout
+    mode = getattr(module, "mode", None)
+    nonlinearity = mode.removeprefix("RNN_").lower() if isinstance(mode, str) else None
+    for candidate in (getattr(module, "nonlinearity", None), nonlinearity):
+        if candidate in ("tanh", "relu"):
+            options["nonlinearity"] = candidate
+    return options
+
+
+def _doubts(name: str, module: Any, scripted: str | None) -> Iterator[str]:
+    if scripted is None:
+        yield from own_code(name, module, _IN_A_CALL, "torch.nn")
+    elif not module._c.qualified_name.startswith("__torch__.torch.nn."):
+        yield (
+            f"{name or 'source'!r} was compiled from a class that only shares the name {scripted} "
+            f"with torch.nn's, and the result has the stock equations. {COMPARE}"
+        )
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        if not any(inherits(hook, known, "torch.nn") for known in _WEIGHT_HOOKS):
+            yield (
+                f"{name or 'source'!r} has the forward hook "
+                f"{getattr(hook, '__name__', type(hook).__name__)}, which may change what it "
+                f"computes and is not converted. {COMPARE}"
+            )
+
+
+def _in_evaluation(parametrizations: Any) -> tuple[Any, bool]:
+    """The weight that they compute in eval mode, and whether they drew random numbers."""
+    torch = require("torch", "torch")
+    modes = {module: module.training for module in parametrizations.modules()}
+    buffers = {name: buffer.clone() for name, buffer in parametrizations.named_buffers()}
+    try:
+        parametrizations.eval()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            before = torch.get_rng_state()
+            weight = torch.func.functional_call(parametrizations, buffers, ())
+            return weight, not torch.equal(before, torch.get_rng_state())
+    finally:
+        for module, training in modes.items():
+            module.training = training
