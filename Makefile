@@ -60,31 +60,31 @@ format: .venv/.lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: .venv-peers/.notebooks
-	$(PEERS)/python benchmarks/peers.py $(ARGS)
+	$(PEERS)/python -m benchmarks.cpu.peers $(ARGS)
 
 bench-features: .venv/.package
-	$(BIN)/python benchmarks/features.py $(ARGS)
+	$(BIN)/python -m benchmarks.cpu.features $(ARGS)
 
 bench-compiler: .venv/.package
-	$(BIN)/python benchmarks/compiler.py --json out/compiler.json $(ARGS)
+	$(BIN)/python -m benchmarks.cpu.compiler --json out/compiler.json $(ARGS)
 
 bench-options: .venv/.package
-	$(BIN)/python benchmarks/options.py $(ARGS)
+	$(BIN)/python -m benchmarks.cpu.options $(ARGS)
 
 bench-cells: .venv/.package
-	$(BIN)/python benchmarks/newer_cells.py $(ARGS)
+	$(BIN)/python -m benchmarks.cpu.newer_cells $(ARGS)
 
 bench-flax: .venv/.package
-	$(BIN)/python benchmarks/flax_port.py $(ARGS)
+	$(BIN)/python -m benchmarks.cpu.flax_port $(ARGS)
 
 bench-precision: .venv-peers/.notebooks
-	$(PEERS)/python benchmarks/precision.py $(ARGS)
+	$(PEERS)/python -m benchmarks.cpu.precision $(ARGS)
 
 bench-memory: .venv-peers/.notebooks
-	$(PEERS)/python benchmarks/memory.py $(ARGS)
+	$(PEERS)/python -m benchmarks.cpu.memory $(ARGS)
 
 bench-containers: .venv/.package
-	$(BIN)/python benchmarks/containers.py $(ARGS)
+	$(BIN)/python -m benchmarks.cpu.containers $(ARGS)
 
 notebooks: .venv-peers/.jupyter
 	$(PEERS)/jupyter lab examples $(ARGS)

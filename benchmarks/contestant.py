@@ -1,14 +1,19 @@
 """The jitted calls that are timed. Weights are always arguments, never constants."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import timing
-from cases import Case
 
 import jax_rnn
+from benchmarks import timing
+from benchmarks.cases import Case
+from jax_rnn._base.types import Implementation
+
+if TYPE_CHECKING:  # It imports Flax, which only some benchmarks need.
+    from benchmarks.cell_zoo import Cell
 
 Apply: TypeAlias = Callable[..., Any]  # (weights, inputs, ...) -> outputs
 
@@ -20,6 +25,15 @@ def ours(case: Case, **options: Any) -> Apply:
         return jax_rnn.rnn(case.spec, params, inputs, **(arrays or {}), **options)[1]
 
     return apply
+
+
+def by_unroll(
+    cell: "Cell", implementation: Implementation, params: Any, inputs: Any, resets: Any
+) -> Any:
+    """`cell_zoo.own_scan` by `unroll`."""
+    step = functools.partial(cell.step, params)
+    options: Any = {"resets": resets, "time_major": True, "implementation": implementation}
+    return jax_rnn.unroll(step, cell.carry, inputs, **options)[1]
 
 
 def gradient_of(apply: Apply) -> Apply:

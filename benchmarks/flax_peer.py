@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from cases import Case
 from flax import linen
+
+from benchmarks.cases import Case
 
 
 def cell_types(case: Case) -> list[Any]:

@@ -43,11 +43,11 @@ class Step:
 
 
 def _probe(title: str, name: str, may_crash: bool = False, **environment: str) -> Step:
-    return Step(title, ("benchmarks/gpu_probes.py", name), tuple(environment.items()), may_crash)
+    return Step(title, ("benchmarks/gpu/probes.py", name), tuple(environment.items()), may_crash)
 
 
 DEFAULTS = tuple(
-    Step(f"By default: {title}", ("benchmarks/gpu_defaults.py", name))
+    Step(f"By default: {title}", ("benchmarks/gpu/defaults.py", name))
     for name, title in {
         "layers": "options and transformations",
         "models": "Flax modules, attention and decoding",
@@ -233,11 +233,11 @@ def run_stages(check: Check) -> None:
 
     # Timings have the GPU to themselves.
     tiny = ("--tiny",) * check.rehearse
-    check.run(Step("Beside the peers", ("benchmarks/gpu.py", *tiny)), deadline=PEERS_BY)
-    check.run(Step("The hoisted scan", ("benchmarks/gpu_hoisted.py", *tiny)), deadline=PEERS_BY)
+    check.run(Step("Beside the peers", ("benchmarks/gpu/peers.py", *tiny)), deadline=PEERS_BY)
+    check.run(Step("The hoisted scan", ("benchmarks/gpu/hoisted.py", *tiny)), deadline=PEERS_BY)
     check.finish_stopped(PEERS_BY)
-    algorithms = Step("Algorithms", ("benchmarks/gpu_algorithms.py", *tiny))
-    tuned = Step("Beside a tuned Flax", ("benchmarks/gpu_flax.py", *tiny))
+    algorithms = Step("Algorithms", ("benchmarks/gpu/algorithms.py", *tiny))
+    tuned = Step("Beside a tuned Flax", ("benchmarks/gpu/tuned_flax.py", *tiny))
     check.run(algorithms, tuned, deadline=DONE_BY)
     check.finish_stopped(DONE_BY)
 

@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 from cudnn import stand_in
 from jax.experimental import rnn
@@ -19,5 +18,4 @@ if __name__ == "__main__":
     cpu.KERNEL = cudnn.KERNEL = stand_in.new_kernel(self_check=True)  # The default, as on a GPU.
     rnn.lstm = _lstm_in_plain_jax
     del sys.argv[0]
-    sys.path.insert(0, str(Path(sys.argv[0]).parent))
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -17,8 +17,9 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def load(monkeypatch):
     def load(path):
-        monkeypatch.syspath_prepend((ROOT / path).parent)
-        spec = importlib.util.spec_from_file_location(Path(path).stem, ROOT / path)
+        monkeypatch.syspath_prepend(ROOT)
+        name = path.removesuffix(".py").replace("/", ".")
+        spec = importlib.util.spec_from_file_location(name, ROOT / path)
         monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
         spec.loader.exec_module(sys.modules[spec.name])
         return sys.modules[spec.name]
@@ -48,7 +49,7 @@ def verdicts(check):
 
 
 def test_every_probe_and_every_group_of_defaults_is_run(tool, load):
-    probes, defaults = load("benchmarks/gpu_probes.py"), load("benchmarks/gpu_defaults.py")
+    probes, defaults = load("benchmarks/gpu/probes.py"), load("benchmarks/gpu/defaults.py")
     assert {step.arguments[1] for step in tool.PROBES} == set(probes.PROBES)
     assert {step.arguments[1] for step in tool.DEFAULTS} == set(defaults.GROUPS)
 
@@ -63,7 +64,7 @@ def test_every_probe_and_every_group_of_defaults_is_run(tool, load):
     ],
 )
 def test_probes_find_what_the_stand_in_does(load, capsys, probe, finding):
-    assert load("benchmarks/gpu_probes.py").PROBES[probe]()
+    assert load("benchmarks/gpu/probes.py").PROBES[probe]()
     assert finding in capsys.readouterr().out
 
 
@@ -139,7 +140,7 @@ def test_a_build_that_gives_no_kernels_fails_and_says_why(
 
 
 def test_a_wrong_gradient_at_a_real_width_is_found_by_name(load, as_default, capsys):
-    defaults, spec = load("benchmarks/gpu_defaults.py"), jax_rnn.GRUSpec(3, 200)
+    defaults, spec = load("benchmarks/gpu/defaults.py"), jax_rnn.GRUSpec(3, 200)
 
     def right():
         return defaults.check_size(spec, 2, 3, "float32", "highest", True)
@@ -155,8 +156,8 @@ def test_a_wrong_gradient_at_a_real_width_is_found_by_name(load, as_default, cap
 
 
 def test_a_workload_fails_if_it_misses_cudnn_or_differs(load, kernel, monkeypatch):
-    defaults = load("benchmarks/gpu_defaults.py")
-    workload = defaults.gpu_workloads.LAYERS["An ensemble"]
+    defaults = load("benchmarks/gpu/defaults.py")
+    workload = defaults.workloads.LAYERS["An ensemble"]
     with pytest.raises(defaults.Mismatch, match="does not run on cuDNN"):
         defaults.check_workload(workload)
     monkeypatch.setattr(cpu, "KERNEL", kernel)
@@ -167,7 +168,7 @@ def test_a_workload_fails_if_it_misses_cudnn_or_differs(load, kernel, monkeypatc
 def test_flax_runs_in_half_types_and_a_wrong_peer_costs_only_its_own_figures(
     load, as_default, monkeypatch, capsys
 ):
-    gpu = load("benchmarks/gpu.py")
+    gpu = load("benchmarks/gpu/peers.py")
 
     def doubled(*arguments):
         run = gpu._ours(*arguments)

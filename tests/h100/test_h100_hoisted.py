@@ -19,8 +19,8 @@ MOST_SHARE = 0.45
 @pytest.fixture(scope="module")
 def zoo():
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-        import cell_zoo
+        patch.syspath_prepend(Path(__file__).parents[2])
+        from benchmarks import cell_zoo
 
     return cell_zoo
 

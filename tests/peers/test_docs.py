@@ -86,3 +86,5 @@ def test_scripts_exist(page):
     for pattern in (in_repository, run_by_python):
         for name in re.findall(pattern, commands(page)):
             assert list(ROOT.glob(name)), name
+    for module in re.findall(r"-m +(benchmarks[\w.]+)", commands(page)):
+        assert (ROOT / f"{module.replace('.', '/')}.py").is_file(), module

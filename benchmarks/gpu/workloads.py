@@ -1,4 +1,4 @@
-"""Small programs that use the library as its manual does, for `gpu_defaults.py` to run."""
+"""Small programs that use the library as its manual does, for `defaults.py` to run."""
 
 import functools
 from collections.abc import Callable

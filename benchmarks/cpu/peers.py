@@ -10,17 +10,15 @@ import statistics
 from importlib.metadata import version
 from typing import Any
 
-import flax_peer
 import jax.numpy as jnp
 import numpy as np
-import onnx_peer
-import timing
 import torch
-import torch_peer
-from cases import CASES, FURTHER, STANDARD, Case
-from contestant import jax_runner, ours
-from timing import Run
 
+from benchmarks import flax_peer, timing
+from benchmarks.cases import CASES, FURTHER, STANDARD, Case
+from benchmarks.contestant import jax_runner, ours
+from benchmarks.cpu import onnx_peer, torch_peer
+from benchmarks.timing import Run
 from jax_rnn._backends import cpu
 
 OURS, SCAN = "jax_rnn", "our scan"

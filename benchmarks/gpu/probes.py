@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import gpu_raw
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_rnn
+from benchmarks.gpu import raw
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends import cudnn, library
 from jax_rnn._backends.cudnn import algorithms, calls
@@ -31,9 +31,9 @@ LENGTHS = np.array([7, 2, 5, 1])
 def numbers(**cells: GatedSpec) -> bool:
     """Values, gradients and NaN against the reference, for every type and algorithm that we use."""
     faults = 0
-    types = [(name, False) for name in (*gpu_raw.types(), "float64")] + [("float32", True)]
+    types = [(name, False) for name in (*raw.types(), "float64")] + [("float32", True)]
     for (cell, spec), (name, tf32) in itertools.product(cells.items(), types):
-        dtype, gpus = jnp.dtype(name), gpu_raw.runtime().gpus
+        dtype, gpus = jnp.dtype(name), raw.runtime().gpus
         for algorithm in (
             Algorithm.STANDARD,
             *algorithms.candidates(spec, dtype, False, gpus),
@@ -48,15 +48,15 @@ def numbers(**cells: GatedSpec) -> bool:
 
 
 def _acceptance(job: Job, buffers: Any) -> str:
-    last_reason = gpu_raw.runtime().last_fallback
+    last_reason = raw.runtime().last_fallback
     try:
-        if gpu_raw.run(gpu_raw.infer, job, buffers)[1].to_standard:
+        if raw.run(raw.infer, job, buffers)[1].to_standard:
             return f"declined ({last_reason()})"
-        if not any(fallbacks := gpu_raw.run(gpu_raw.train, job, buffers)[1]):
+        if not any(fallbacks := raw.run(raw.train, job, buffers)[1]):
             return "runs"
         reason, size = last_reason(), calls.reserve_bytes_per_row
         with mock.patch.object(calls, "reserve_bytes_per_row", lambda *a: 8 * size(*a) + 2**20):
-            if not any(gpu_raw.run(gpu_raw.train, job, buffers)[1]):
+            if not any(raw.run(raw.train, job, buffers)[1]):
                 return f"has too small a reserve ({reason})"
     except jax.errors.JaxRuntimeError as error:
         return f"fails ({error})"
@@ -78,12 +78,10 @@ def acceptance(algorithm: Algorithm) -> bool:
         ("Elman 384", ElmanSpec(128, 384), 8, None),
     ]
     faults = 0
-    for name, spec, batch, lengths in shapes if gpu_raw.on_gpu() else shapes[:1]:
+    for name, spec, batch, lengths in shapes if raw.on_gpu() else shapes[:1]:
         row = {
-            dtype: _acceptance(
-                Job(spec, algorithm, True), gpu_raw.draw(spec, dtype, batch, 7, lengths)
-            )
-            for dtype in gpu_raw.types()
+            dtype: _acceptance(Job(spec, algorithm, True), raw.draw(spec, dtype, batch, 7, lengths))
+            for dtype in raw.types()
         }
         if algorithm == Algorithm.STANDARD:
             wrong = set(row.values()) != {"runs"}
@@ -97,11 +95,11 @@ def acceptance(algorithm: Algorithm) -> bool:
 
 def zero_lengths(lengths: list[int]) -> bool:
     """What cuDNN does with empty rows, which jax_rnn never gives it."""
-    buffers = gpu_raw.draw(SMALL.spec, "float32", len(lengths), 7, lengths)
+    buffers = raw.draw(SMALL.spec, "float32", len(lengths), 7, lengths)
     try:
-        gpu_raw.run(gpu_raw.infer, SMALL, buffers)
+        raw.run(raw.infer, SMALL, buffers)
         print("Inference runs.")
-        results = gpu_raw.run(gpu_raw.train, SMALL, buffers)[0]
+        results = raw.run(raw.train, SMALL, buffers)[0]
     except jax.errors.JaxRuntimeError as error:
         print(f"It fails: {error}")
     else:
@@ -112,12 +110,12 @@ def zero_lengths(lengths: list[int]) -> bool:
 
 def padding() -> bool:
     """What cuDNN writes to padding and reads from it. jax_rnn zeroes it both ways."""
-    buffers = gpu_raw.draw(SMALL.spec, "float32", len(LENGTHS), 7, LENGTHS)
+    buffers = raw.draw(SMALL.spec, "float32", len(LENGTHS), 7, LENGTHS)
     skipped = np.arange(7)[:, None] >= LENGTHS
     dy = np.ones((*skipped.shape, SMALL.spec.output_size), np.float32)
     # Freed at once, so that memory which cuDNN leaves unwritten is likely to hold NaN.
     jax.block_until_ready([jnp.full(buffers.x.shape, np.nan) for _ in range(256)])
-    results = gpu_raw.run(gpu_raw.train, SMALL, buffers, dy)[0]
+    results = raw.run(raw.train, SMALL, buffers, dy)[0]
     for name in ("y", "dx"):
         print(f"The padding of {name} is zero: {not results[name][skipped].any()}.")
 
@@ -126,7 +124,7 @@ def padding() -> bool:
 
     spoiled = {"x": (buffers._replace(x=spoil(buffers.x)), dy), "dy": (buffers, spoil(dy))}
     for source, arguments in spoiled.items():
-        results = gpu_raw.run(gpu_raw.train, SMALL, *arguments)[0]
+        results = raw.run(raw.train, SMALL, *arguments)[0]
         results.update({name: results[name][~skipped] for name in ("y", "dx")})
         leaks = [
             n
@@ -140,12 +138,12 @@ def padding() -> bool:
 def repeatability(repeats: int = 20) -> bool:
     """Whether the same call gives the same bits."""
     print(f"CUBLAS_WORKSPACE_CONFIG={os.environ.get('CUBLAS_WORKSPACE_CONFIG', '(unset)')}")
-    spec, size = LSTMSpec(64, 128, 2, bidirectional=True), (32, 50) if gpu_raw.on_gpu() else (1, 2)
+    spec, size = LSTMSpec(64, 128, 2, bidirectional=True), (32, 50) if raw.on_gpu() else (1, 2)
     for dtype, algorithm in itertools.product(
-        gpu_raw.types(), (Algorithm.STANDARD, Algorithm.PERSIST_STATIC_SMALL_H)
+        raw.types(), (Algorithm.STANDARD, Algorithm.PERSIST_STATIC_SMALL_H)
     ):
-        run = jax.jit(functools.partial(gpu_raw.train, Job(spec, algorithm, True)))
-        buffers = gpu_raw.draw(spec, dtype, *size)
+        run = jax.jit(functools.partial(raw.train, Job(spec, algorithm, True)))
+        buffers = raw.draw(spec, dtype, *size)
         results = (jax.tree.leaves(jax.device_get(run(buffers))) for _ in range(repeats))
         distinct = {b"".join(leaf.tobytes() for leaf in leaves) for leaves in results}
         print(f"{dtype}, {algorithm.name}: {len(distinct)} distinct results in {repeats} runs")
@@ -154,11 +152,11 @@ def repeatability(repeats: int = 20) -> bool:
 
 def alignment() -> bool:
     """Whether cuDNN takes pointers that are off by one element. XLA's never are."""
-    nvidia, driver = map(ctypes.CDLL, gpu_raw.runtime().libraries)
+    nvidia, driver = map(ctypes.CDLL, raw.runtime().libraries)
     pointer, size, default_stream = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p(1)
     steps, batch, width = 7, 8, 64
     spec = ElmanSpec(width, width)
-    buffers = gpu_raw.draw(spec, "float32", batch, steps)
+    buffers = raw.draw(spec, "float32", batch, steps)
 
     def call(name: str, *arguments: Any) -> None:
         if status := getattr(nvidia if name.startswith("cudnn") else driver, name)(*arguments):
@@ -234,7 +232,7 @@ def alignment() -> bool:
 def graphs() -> bool:
     """Whether our calls, which stay outside CUDA graphs, are right among captured ones."""
     spec = SMALL.spec
-    flat = gpu_raw.draw(spec, "float32", 1, 1).weights
+    flat = raw.draw(spec, "float32", 1, 1).weights
 
     @functools.partial(jax.jit, static_argnums=3)
     @jax.grad
@@ -260,14 +258,14 @@ def graphs() -> bool:
 
 def plugin() -> bool:
     """Whether the plugin takes our handlers and gives them scratch, and they are the default."""
-    runtime = gpu_raw.runtime()
+    runtime = raw.runtime()
     built = divmod(runtime.handlers.jax_rnn_ffi_version(), 1000)
     print(f"{runtime.devices[0].device_kind}, {runtime.gpus[0]}, cuDNN {runtime.version}")
     print(
         f"JAX {jax.__version__} has FFI {library.runtime_ffi_version()}; we were built for {built}."
     )
-    buffers = gpu_raw.draw(SMALL.spec, "float32", 4, 7)
-    finite = np.isfinite(gpu_raw.run(gpu_raw.train, SMALL, buffers)[0]["dw"]).all()
+    buffers = raw.draw(SMALL.spec, "float32", 4, 7)
+    finite = np.isfinite(raw.run(raw.train, SMALL, buffers)[0]["dw"]).all()
     print(f"Both passes ran with their workspace from XLA's allocator; finite: {finite}.")
     line = jax_rnn.explain(SMALL.spec, buffers.weights, buffers.x, time_major=True)
     print(f"By default: {line}")

@@ -6,14 +6,13 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import gpu_raw
-import gpu_workloads
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cases import CASES, STANDARD
 
 import jax_rnn
+from benchmarks.cases import CASES, STANDARD
+from benchmarks.gpu import raw, workloads
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
 from jax_rnn._backends.cudnn import comparison
 from jax_rnn._spec import GatedSpec
@@ -63,10 +62,10 @@ def check_size(
         line = jax_rnn.explain(spec, *operands[:3], seq_lengths=lengths)
         if not line.startswith("cudnn"):
             raise Mismatch(line)
-        before = gpu_raw.runtime().fallbacks()
+        before = raw.runtime().fallbacks()
         actual = jax.device_get(all_passes(operands[:3], lengths, cotangents))
-    if gpu_raw.runtime().fallbacks() != before:
-        line += f"; it fell back: {gpu_raw.runtime().last_fallback()}"
+    if raw.runtime().fallbacks() != before:
+        line += f"; it fell back: {raw.runtime().last_fallback()}"
     errors = comparison.errors(spec, actual, comparison.expected(spec, operands, cotangents))
     tolerance = comparison.TOLERANCES["tf32" if (dtype, precision) == ("float32", None) else dtype]
     try:
@@ -75,7 +74,7 @@ def check_size(
         raise Mismatch(f"({line}) {mismatch}") from None
 
 
-def check_workload(workload: gpu_workloads.Workload) -> str:
+def check_workload(workload: workloads.Workload) -> str:
     """The default on the GPU, against the plain scan on the CPU."""
     with jax.default_matmul_precision("highest"):
         ours = functools.partial(workload.run, None)
@@ -99,25 +98,25 @@ Checks = dict[str, Callable[[], str]]
 def _sizes(*variants: tuple[str, str | None, bool]) -> Checks:
     """Each size with each type, precision and raggedness."""
     checks: Checks = {}
-    for spec, rows, steps in SIZES if gpu_raw.on_gpu() else [(SIZES[2][0], 2, 3)]:
+    for spec, rows, steps in SIZES if raw.on_gpu() else [(SIZES[2][0], 2, 3)]:
         sizes = f"{spec.input_size}, {spec.hidden_size}, {spec.num_layers}"
         case = f"{'Bi' * spec.bidirectional}{type(spec).__name__}({sizes}), {rows} by {steps}"
         for dtype, precision, ragged in variants:
             name = ", ".join(filter(None, [case, dtype, precision, "ragged" * ragged]))
-            if dtype in gpu_raw.types():
+            if dtype in raw.types():
                 checks[name] = functools.partial(
                     check_size, spec, rows, steps, dtype, precision, ragged
                 )
     return checks
 
 
-def _workloads(workloads: Mapping[str, gpu_workloads.Workload]) -> Checks:
-    return {name: functools.partial(check_workload, each) for name, each in workloads.items()}
+def _workloads(by_name: Mapping[str, workloads.Workload]) -> Checks:
+    return {name: functools.partial(check_workload, each) for name, each in by_name.items()}
 
 
 GROUPS: dict[str, Callable[[], Checks]] = {
-    "layers": lambda: _workloads(gpu_workloads.LAYERS),
-    "models": lambda: _workloads(gpu_workloads.MODELS),
+    "layers": lambda: _workloads(workloads.LAYERS),
+    "models": lambda: _workloads(workloads.MODELS),
     "sizes-float32": lambda: _sizes(
         ("float32", None, False), ("float32", "highest", False), ("float32", "highest", True)
     ),

@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import safetensors.numpy
-import timing
 from scipy.io import wavfile
 
 import jax_rnn
+from benchmarks import timing
 from jax_rnn import convert
 
 RATE, FRAME, CONTEXT = 16_000, 512, 64  # In samples. A frame also hears the end of the one before.

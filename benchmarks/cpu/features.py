@@ -7,15 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import flax_peer
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
-from cases import STANDARD, Case
-from contestant import Apply, gradient_of, jax_runner, ours
 
 import jax_rnn
+from benchmarks import flax_peer, timing
+from benchmarks.cases import STANDARD, Case
+from benchmarks.contestant import Apply, gradient_of, jax_runner, ours
 from jax_rnn._base.types import Implementation
 
 

@@ -5,12 +5,12 @@ import concurrent.futures
 import dataclasses
 from typing import Any
 
-import flax_peer
 import jax
-import timing
-from cases import CASES, Case
-from contestant import gradient_of, ours
 from flax import linen
+
+from benchmarks import flax_peer, timing
+from benchmarks.cases import CASES, Case
+from benchmarks.contestant import gradient_of, ours
 
 # These put a whole scan into one CUDA graph. Unlike XLA_FLAGS, an option cannot say "+WHILE".
 ONE_GRAPH = {

@@ -12,15 +12,14 @@ from importlib.metadata import version
 
 import jax
 import numpy as np
-import onnx_peer
-import timing
 import torch
-import torch_peer
-from cases import CASES, Case
-from contestant import jax_runner, ours
-from timing import Run
 
 import jax_rnn
+from benchmarks import timing
+from benchmarks.cases import CASES, Case
+from benchmarks.contestant import jax_runner, ours
+from benchmarks.cpu import onnx_peer, torch_peer
+from benchmarks.timing import Run
 from jax_rnn._backends import cpu
 
 DTYPES = ("float32", "bfloat16", "int8")  # From the highest precision to the lowest.

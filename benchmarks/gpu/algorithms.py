@@ -7,22 +7,22 @@ import argparse
 import functools
 import itertools
 
-import gpu_raw
 import jax
-import timing
-from cases import Case
-from contestant import jax_runner, ours
 
 import jax_rnn
+from benchmarks import timing
+from benchmarks.cases import Case
+from benchmarks.contestant import jax_runner, ours
+from benchmarks.gpu import raw
 from jax_rnn._backends.cudnn import algorithms
 from jax_rnn._backends.cudnn.calls import Algorithm, Job
 
 
 def compare_algorithms(dtype: str, hidden: int, batch: int, training: bool, steps: int) -> None:
     """Prints one row. An algorithm that cuDNN declines or fails on has no time."""
-    spec, function = jax_rnn.LSTMSpec(hidden, hidden), gpu_raw.train if training else gpu_raw.infer
-    buffers = jax.device_put(gpu_raw.draw(spec, dtype, batch, steps))
-    runs, runtime, reasons = {}, gpu_raw.runtime(), []
+    spec, function = jax_rnn.LSTMSpec(hidden, hidden), raw.train if training else raw.infer
+    buffers = jax.device_put(raw.draw(spec, dtype, batch, steps))
+    runs, runtime, reasons = {}, raw.runtime(), []
     for algorithm in Algorithm:
         run = timing.jitted(functools.partial(function, Job(spec, algorithm, True)), buffers)
         before = runtime.fallbacks()

@@ -15,12 +15,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
-from cases import CASES, STANDARD, Case
-from contestant import jax_runner, ours
-from timing import Run
 
 import jax_rnn
+from benchmarks import timing
+from benchmarks.cases import CASES, STANDARD, Case
+from benchmarks.contestant import jax_runner, ours
+from benchmarks.timing import Run
 
 OURS, RAGGED = "jax_rnn", "with lengths"
 FLAX, EXPERIMENTAL, TORCH = "Flax", "jax.experimental.rnn", "PyTorch"
@@ -53,7 +53,7 @@ def _ours(case: Case, dtype: str, gradient: bool, ragged: bool = False) -> Run:
 
 
 def _flax(case: Case, dtype: str, gradient: bool) -> Run:
-    import flax_peer
+    from benchmarks import flax_peer
 
     # Flax traces its initializers even in `apply`, and the orthogonal one refuses half types.
     options = {"param_dtype": jnp.dtype(dtype), "recurrent_kernel_init": jax.nn.initializers.zeros}

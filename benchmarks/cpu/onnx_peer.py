@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from cases import Case
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
-from timing import Run
+
+from benchmarks.cases import Case
+from benchmarks.timing import Run
 
 
 def _model(case: Case, params: Any) -> bytes:

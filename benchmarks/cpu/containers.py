@@ -10,10 +10,9 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
-import timing
-from cases import CASES, STANDARD, Case
-from contestant import jax_runner, ours
-
+from benchmarks import timing
+from benchmarks.cases import CASES, STANDARD, Case
+from benchmarks.contestant import jax_runner, ours
 from jax_rnn._backends.cpu import cores
 
 ROUNDS = 5

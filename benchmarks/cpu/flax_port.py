@@ -6,11 +6,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
-from contestant import Apply, gradient_of
 from flax import linen as nn
 
 import jax_rnn.linen
+from benchmarks import timing
+from benchmarks.contestant import Apply, gradient_of
 from jax_rnn._base.types import PyTree
 
 CELLS: dict[str, Callable[[int], nn.RNNCellBase]] = {

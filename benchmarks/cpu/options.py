@@ -5,15 +5,14 @@ import functools
 import statistics
 from typing import Any
 
-import flax_peer
 import jax
 import numpy as np
-import timing
-from cases import Case
-from compiler import SHAPES
-from contestant import Apply, jax_runner
 
 import jax_rnn
+from benchmarks import flax_peer, timing
+from benchmarks.cases import Case
+from benchmarks.contestant import Apply, jax_runner
+from benchmarks.cpu.compiler import SHAPES
 from jax_rnn import GRUSpec, LSTMSpec, research
 
 KEY = jax.random.key(0)

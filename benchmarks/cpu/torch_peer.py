@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from cases import Case
-from timing import Run
 
+from benchmarks.cases import Case
+from benchmarks.timing import Run
 from jax_rnn import convert
 
 

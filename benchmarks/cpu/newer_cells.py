@@ -8,10 +8,10 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
 from jax import lax
 
 import jax_rnn
+from benchmarks import timing
 from jax_rnn._base.types import PyTree
 
 Model: TypeAlias = Callable[[PyTree, jax.Array], jax.Array]  # Over `[time, rows, features]`.

@@ -1,6 +1,6 @@
 """The working memory of a teacher-forced gradient at Tacotron 2's size, by checkpoint interval.
 
-    python benchmarks/decoder_memory.py
+    python -m benchmarks.cpu.decoder_memory
 
 Each figure is the compiled program's own account of its temporary buffers, so nothing is run.
 """

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import timing
-from cases import CASES, STANDARD, Case
-from contestant import gradient_of, ours
+
+from benchmarks import timing
+from benchmarks.cases import CASES, STANDARD, Case
+from benchmarks.contestant import gradient_of, ours
 
 MB = 2**20
 
@@ -26,7 +27,7 @@ def _megabytes(field: str) -> float:
 
 def _runner(case: Case, framework: str, gradient: bool, checkpoint_every: int | None) -> timing.Run:
     if framework == "PyTorch":
-        import torch_peer
+        from benchmarks.cpu import torch_peer
 
         inputs = np.ascontiguousarray(case.inputs().swapaxes(0, 1))
         return torch_peer.runner(

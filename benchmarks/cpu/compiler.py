@@ -9,24 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cell_zoo
 import jax
 import numpy as np
-import timing
-from contestant import gradient_of
 
-import jax_rnn
-from jax_rnn._base.types import Implementation
+from benchmarks import cell_zoo, timing
+from benchmarks.contestant import by_unroll, gradient_of
 
 SHAPES = ((4, 400, 16, 32), (64, 64, 64, 128), (32, 100, 64, 256))  # Rows, steps, inputs, units.
 MEASURES = ("speed-up", "memory", "compiling", "memory at 10x the steps")
-
-
-def unrolled(cell: cell_zoo.Cell, implementation: Implementation, params: Any, *steps: Any) -> Any:
-    """`cell_zoo.own_scan` by `unroll`."""
-    step, (inputs, resets) = functools.partial(cell.step, params), steps
-    options: Any = {"resets": resets, "time_major": True, "implementation": implementation}
-    return jax_rnn.unroll(step, cell.carry, inputs, **options)[1]
 
 
 def _bytes(compiled: jax.stages.Compiled) -> int:
@@ -72,7 +62,7 @@ def main() -> None:
             arguments = cell.params, x, rng.random((steps, rows)) < 0.02
             ways: dict[str, Callable[..., Any]] = {
                 "scan": functools.partial(cell_zoo.own_scan, cell),
-                "ours": functools.partial(unrolled, cell, options.implementation),
+                "ours": functools.partial(by_unroll, cell, options.implementation),
             }
             gradients = {name: gradient_of(run) for name, run in ways.items()}
             figures = [

@@ -6,14 +6,12 @@ import functools
 import sys
 from typing import Any
 
-import cell_zoo
 import jax
 import numpy as np
-import timing
-from compiler import unrolled
-from contestant import gradient_of
 
 import jax_rnn
+from benchmarks import cell_zoo, timing
+from benchmarks.contestant import by_unroll, gradient_of
 
 TOLERANCE = 1e-2  # Of each gradient's largest element. A GPU's default products have 10 bits.
 NEAREST_KERNEL = {
@@ -30,7 +28,7 @@ def compare(make: Any, rows: int, steps: int, inputs: int, units: int) -> bool:
     x, resets = np.float32(rng.normal(size=(steps, rows, inputs))), rng.random((steps, rows)) < 0.02
     programs: dict[str, Any] = {
         "scan": (functools.partial(cell_zoo.own_scan, cell), cell.params, x, resets),
-        "hoisted": (functools.partial(unrolled, cell, "hoisted"), cell.params, x, resets),
+        "hoisted": (functools.partial(by_unroll, cell, "hoisted"), cell.params, x, resets),
         "cuDNN": (
             lambda *arrays: jax_rnn.rnn(spec, *arrays, time_major=True, implementation="cudnn")[1],
             jax_rnn.to_flat(spec, jax_rnn.init(jax.random.key(0), spec)),

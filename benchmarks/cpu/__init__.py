@@ -1,0 +1,1 @@
+"""Times and memory on the CPU. The `make bench*` targets run them."""

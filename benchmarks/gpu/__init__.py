@@ -1,0 +1,1 @@
+"""Checks and times on a GPU. `make gpu-check` runs them."""
