@@ -11,7 +11,7 @@ import numpy as np
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert._core.arrays import Scope, by_scope, candidate_bias, flatten, scope_at, under
-from jax_rnn.convert._core.choose import Contents, Found, convert, doubted
+from jax_rnn.convert._core.choose import Contents, SourceRNN, convert, doubted
 from jax_rnn.convert._core.doubts import COMPARE, inherits, own_code, stored_states, unused_arrays
 from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, read_npy_run
 from jax_rnn.convert._core.stack import Cell, StockSpec, count_gates, make_cell
@@ -55,15 +55,15 @@ def contents(source: Any) -> Contents:
     nodes: dict[str, Any] = {}
     flatten(tree, "/", nodes=nodes)
     modules = {k.replace(".", "/"): v for k, v in nodes.items() if inherits(v, "Module", "equinox")}
-    found = [
+    rnns = [
         doubted(
-            Found(name, functools.partial(_read_cell, name, scope_at(name, arrays))),
+            SourceRNN(name, functools.partial(_read_cell, name, scope_at(name, arrays))),
             functools.partial(_doubts, name, leaves, modules),
         )
         for name, arrays in by_scope(leaves).items()
         if "weight_ih" in arrays or "weight_hh" in arrays
     ]
-    return Contents(found, "'weight_ih' and 'weight_hh' of a cell")
+    return Contents(rnns, "'weight_ih' and 'weight_hh' of a cell")
 
 
 def with_suffix(source: Any) -> Any:

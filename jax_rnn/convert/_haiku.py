@@ -8,7 +8,7 @@ from typing import Any
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert._core.arrays import Scope, by_scope, concatenate, scope_at, split_kernel, under
-from jax_rnn.convert._core.choose import Contents, Found, convert, doubted
+from jax_rnn.convert._core.choose import Contents, SourceRNN, convert, doubted
 from jax_rnn.convert._core.doubts import stored_states, unused_arrays
 from jax_rnn.convert._core.files import TREE_READERS, as_tree
 from jax_rnn.convert._core.stack import Cell, StockSpec, make_cell
@@ -68,10 +68,10 @@ def _doubts(name: str, leaves: Mapping[str, Any]) -> Iterator[str]:
     yield from stored_states(name, leaves, "/")
 
 
-def _find_cores(leaves: Mapping[str, Any]) -> Iterator[Found]:
+def _find_cores(leaves: Mapping[str, Any]) -> Iterator[SourceRNN]:
     for name, arrays in by_scope(leaves).items():
         if "w_i" in arrays or "w_h" in arrays:
-            yield Found(name, functools.partial(_read_gru, name, scope_at(name, arrays)))
+            yield SourceRNN(name, functools.partial(_read_gru, name, scope_at(name, arrays)))
     for name, arrays in by_scope(leaves, depth=2).items():
         # These cores hold linear layers and nothing else, which a model around one does not.
         inside = [key for key in leaves if key.startswith(f"{name}/")]
@@ -83,7 +83,7 @@ def _find_cores(leaves: Mapping[str, Any]) -> Iterator[Found]:
                 read, sure = _read_vanilla, "vanilla_rnn" in module
             else:
                 read, sure = _read_lstm, "lstm" in module
-            yield Found(name, functools.partial(read, name, scope), by_name_only=not sure)
+            yield SourceRNN(name, functools.partial(read, name, scope), by_name_only=not sure)
 
 
 def _read_lstm(name: str, scope: Scope) -> list[Cell]:

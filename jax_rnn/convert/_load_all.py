@@ -51,8 +51,8 @@ def load_all(
         >>> from jax_rnn import convert
         >>> def cell(rows):
         ...     return {"weight_ih": np.ones((rows, 3), "f"), "weight_hh": np.ones((rows, 4), "f")}
-        >>> found = convert.load_all({"encoder": cell(16), "decoder": cell(12)})
-        >>> {name: type(spec).__name__ for name, (spec, params) in found.items()}
+        >>> rnns = convert.load_all({"encoder": cell(16), "decoder": cell(12)})
+        >>> {name: type(spec).__name__ for name, (spec, params) in rnns.items()}
         {'encoder': 'LSTMSpec', 'decoder': 'GRUSpec'}
     """
     return convert_all(_contents(source, spec_options), spec_options)
@@ -76,7 +76,7 @@ def _contents(source: Any, options: Mapping[str, SpecOption]) -> Contents:
 
 def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents:
     """Asks each framework in turn, from the most to the least distinctive names."""
-    if (flax := read_flax.contents(tree, options)).found:
+    if (flax := read_flax.contents(tree, options)).rnns:
         return flax
     nodes: dict[str, Any] = {}
     names = {name.replace(".", "/") for name in flatten(tree, "/", nodes=nodes)}
@@ -86,11 +86,11 @@ def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents
         for name in names
     ):
         return _equinox.contents(tree)
-    if (torch := read_torch.contents(tree)).found:
+    if (torch := read_torch.contents(tree)).rnns:
         return torch
     if any(re.search(r"(^|/)recurrent_kernel\b", name) for name in names) or (
         isinstance(tree, list) and names in ({"0", "1"}, {"0", "1", "2"})
     ):
         return read_keras.contents(tree)
-    found = _haiku.contents(tree).found or _tf1.contents(tree, options).found
-    return Contents(found, "weights with the names that any of the `from_*` functions knows")
+    rnns = _haiku.contents(tree).rnns or _tf1.contents(tree, options).rnns
+    return Contents(rnns, "weights with the names that any of the `from_*` functions knows")

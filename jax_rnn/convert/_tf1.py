@@ -17,7 +17,15 @@ from jax_rnn.convert._core.arrays import (
     split_kernel,
     under,
 )
-from jax_rnn.convert._core.choose import Contents, Found, convert, doubted, joined, pair, refused
+from jax_rnn.convert._core.choose import (
+    Contents,
+    SourceRNN,
+    convert,
+    doubted,
+    joined,
+    pair,
+    refused,
+)
 from jax_rnn.convert._core.doubts import unused_arrays
 from jax_rnn.convert._core.files import as_tree, read_tensorflow
 from jax_rnn.convert._core.stack import NONLINEARITY, Cell, StockSpec, Unrecorded, make_cell
@@ -116,7 +124,7 @@ def _plain_name(name: str) -> str:
     return re.sub(r"/biases$", "/bias", re.sub(r"/weights$", "/kernel", name.removesuffix(":0")))
 
 
-def _find_cells(variables: Mapping[str, Any], *, elman: bool) -> Iterator[Found]:
+def _find_cells(variables: Mapping[str, Any], *, elman: bool) -> Iterator[SourceRNN]:
     scopes: dict[str, dict[str, Any]] = {}
     for name, value in variables.items():
         if match := _VARIABLE.fullmatch(name):
@@ -129,7 +137,7 @@ def _find_cells(variables: Mapping[str, Any], *, elman: bool) -> Iterator[Found]
         if normalized or _OTHER_CELL.search(name):
             yield refused(name, "is not a plain LSTM, GRU or RNN cell, and has no equal here.")
         elif any(key not in _PLAIN for key in arrays):
-            yield Found(name, functools.partial(_read_gru, name, scope))
+            yield SourceRNN(name, functools.partial(_read_gru, name, scope))
         elif "kernel" in arrays or "bias" in arrays:
             lstm = _LSTM_SCOPE.search(name) or any(key in arrays for key in _PEEPHOLES)
             read = _read_elman if _ELMAN_SCOPE.search(name) or (elman and not lstm) else _read_lstm
@@ -137,7 +145,7 @@ def _find_cells(variables: Mapping[str, Any], *, elman: bool) -> Iterator[Found]
             placed = placed or list(scopes) == [""]
             sure = lstm or placed or _ELMAN_SCOPE.search(name)
             if sure or ("kernel" in arrays and "bias" in arrays):
-                yield Found(name, functools.partial(read, name, scope), by_name_only=not sure)
+                yield SourceRNN(name, functools.partial(read, name, scope), by_name_only=not sure)
 
 
 def _read_lstm(name: str, scope: Scope) -> list[Cell]:
@@ -175,11 +183,11 @@ def _read_gru(name: str, scope: Scope) -> list[Cell]:
     return [make_cell(name, 3, CellParams(w_ih, w_hh, b_ih, b_hh), reset_after=cudnn)]
 
 
-def _arrange(cells: list[Found]) -> list[Found]:
+def _arrange(cells: list[SourceRNN]) -> list[SourceRNN]:
     """Links and pairs cells as their scopes say, and adds the bidirectional layers."""
     doubtful = [cell for cell in cells if cell.by_name_only]
     linked = _link([cell for cell in cells if not cell.by_name_only])
-    sides: dict[str, dict[str, list[Found]]] = {}
+    sides: dict[str, dict[str, list[SourceRNN]]] = {}
     for cell in linked:
         if match := re.fullmatch(r"(?:(.*)/)?(fw|bw)(/.*)?", cell.name):
             sides.setdefault(match[1] or "", {}).setdefault(match[2], []).append(cell)
@@ -190,18 +198,18 @@ def _arrange(cells: list[Found]) -> list[Found]:
     return [*_link(layers), *linked, *doubtful]
 
 
-def _half(name: str, cells: list[Found]) -> Found:
+def _half(name: str, cells: list[SourceRNN]) -> SourceRNN:
     stack = joined(name, cells)
     if not cells or any(cell.follows is None for cell in cells[1:]):
         return refused(name, f"must be one cell or stack, but holds {[c.name for c in cells]}.")
     return stack
 
 
-def _link(found: list[Found]) -> list[Found]:
+def _link(rnns: list[SourceRNN]) -> list[SourceRNN]:
     """Orders and links the entries whose scopes run `cell_0`, `cell_1` and so on."""
-    linked: list[Found] = []
-    numbered: dict[str, dict[int, Found]] = {}
-    for entry in found:
+    linked: list[SourceRNN] = []
+    numbered: dict[str, dict[int, SourceRNN]] = {}
+    for entry in rnns:
         match = re.fullmatch(r"(.*\bcell_)(\d+)((?:/(?!fw\b|bw\b)[^/]+)*)", entry.name)
         if match is None or int(match[2]) in numbered.get(match[1], {}):
             linked.append(entry)

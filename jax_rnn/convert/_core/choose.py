@@ -29,7 +29,7 @@ _MAX_LISTED = 20
 
 
 @dataclasses.dataclass(eq=False)
-class Found:
+class SourceRNN:
     """A cell, a layer or a stack in a source.
 
     Attributes:
@@ -45,7 +45,7 @@ class Found:
 
     name: str
     read: Callable[[], list[Cell]]
-    follows: "Found | None" = None
+    follows: "SourceRNN | None" = None
     by_name_only: bool = False
     link_doubt: str | None = None
     input_is_recorded: bool = False
@@ -58,36 +58,36 @@ class Found:
 class Contents(NamedTuple):
     """The RNNs in a source, and, for an error, what was looked for."""
 
-    found: Sequence[Found]
+    rnns: Sequence[SourceRNN]
     sought: str
 
 
-def doubted(found: Found, doubts: Callable[[], Iterable[str]]) -> Found:
-    """Makes `found` warn of `doubts()` when it is converted."""
-    read = found.read
+def doubted(rnn: SourceRNN, doubts: Callable[[], Iterable[str]]) -> SourceRNN:
+    """Makes `rnn` warn of `doubts()` when it is converted."""
+    read = rnn.read
 
     def read_with_doubts() -> list[Cell]:
         first, *others = read()
         return [first.doubted(doubts()), *others]
 
-    found.read = read_with_doubts
-    return found
+    rnn.read = read_with_doubts
+    return rnn
 
 
-def refused(name: str, reason: str) -> Found:
+def refused(name: str, reason: str) -> SourceRNN:
     """An RNN that raises if it is chosen."""
 
     def read() -> list[Cell]:
         raise ValueError(f"{name!r} {reason}")
 
-    return Found(name, read)
+    return SourceRNN(name, read)
 
 
-def joined(name: str, parts: Sequence[Found]) -> Found:
+def joined(name: str, parts: Sequence[SourceRNN]) -> SourceRNN:
     """A stack of parts that can still be chosen by name."""
     for part in parts:
         part.by_name_only = True
-    return Found(name, lambda: [cell for part in parts for cell in part.cells])
+    return SourceRNN(name, lambda: [cell for part in parts for cell in part.cells])
 
 
 def natural_order(name: str) -> list[str]:
@@ -95,7 +95,7 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def pair(name: str, forward: Found, backward: Found) -> Found:
+def pair(name: str, forward: SourceRNN, backward: SourceRNN) -> SourceRNN:
     """A bidirectional layer, or stack, of two halves that can still be chosen by name."""
     forward.by_name_only = backward.by_name_only = True
 
@@ -104,7 +104,7 @@ def pair(name: str, forward: Found, backward: Found) -> Found:
             raise ValueError(f"The two directions of {name!r} differ in their number of layers.")
         return _side_by_side(forward.cells, backward.cells)
 
-    return Found(name, read)
+    return SourceRNN(name, read)
 
 
 def _side_by_side(forward: list[Cell], backward: list[Cell]) -> list[Cell]:
@@ -123,13 +123,13 @@ def convert(
     contents: Contents, prefix: Prefix, spec_options: Mapping[str, Any]
 ) -> tuple[StockSpec, Params]:
     """Builds the RNN that `prefix` chooses."""
-    found = contents.found
-    if not found or prefix is None:
+    rnns = contents.rnns
+    if not rnns or prefix is None:
         _check_any(contents)
     if prefix is None or isinstance(prefix, str):
-        chosen = _choose(found, prefix)
+        chosen = _choose(rnns, prefix)
     elif isinstance(prefix, list | tuple) and prefix and all(isinstance(p, str) for p in prefix):
-        chosen = [entry for name in prefix for entry in _choose(found, name)]
+        chosen = [rnn for name in prefix for rnn in _choose(rnns, name)]
     else:
         raise TypeError(f"`prefix` must be a name or a list of names, but got {prefix!r}.")
     cells = _cells(chosen, in_pairs=spec_options.get("bidirectional") is True)
@@ -144,7 +144,7 @@ def convert_all(
     """Builds every RNN that can be converted, and warns of the others."""
     _check_any(contents)
     readable, problems = {}, {}
-    for stack in _stacks([entry for entry in contents.found if not entry.by_name_only]):
+    for stack in _stacks([rnn for rnn in contents.rnns if not rnn.by_name_only]):
         try:
             readable[_stack_name(stack)] = _cells(stack)
         except ValueError as error:
@@ -156,21 +156,23 @@ def convert_all(
         raise TypeError(f"No RNN in `source` converts to a spec with the option `{unknown[0]}`.")
     converted = {}
     for name, cells in readable.items():
-        own = {key: spec_options[key] for key in option_names(cells[0]) if key in spec_options}
-        converted[name] = build(cells, own)
+        its_options = {
+            key: spec_options[key] for key in option_names(cells[0]) if key in spec_options
+        }
+        converted[name] = build(cells, its_options)
     for name, problem in problems.items():
         warnings.warn(f"{name!r} cannot be converted, and is left out. {problem}", stacklevel=3)
     return converted
 
 
 def _check_any(contents: Contents) -> None:
-    found, sought = contents
-    if all(entry.by_name_only for entry in found):
-        doubtful = f" If one of these is an RNN, choose it:\n{_listing(found)}" if found else ""
+    rnns, sought = contents
+    if all(rnn.by_name_only for rnn in rnns):
+        doubtful = f" If one of these is an RNN, choose it:\n{_listing(rnns)}" if rnns else ""
         raise ValueError(f"`source` holds no RNN: it has no {sought}.{doubtful}")
 
 
-def _cells(stack: Sequence[Found], *, in_pairs: bool = False) -> list[Cell]:
+def _cells(stack: Sequence[SourceRNN], *, in_pairs: bool = False) -> list[Cell]:
     cells = list(stack[0].cells)
     for below, above in itertools.pairwise(stack):
         first, *others = above.cells
@@ -186,8 +188,8 @@ def _cells(stack: Sequence[Found], *, in_pairs: bool = False) -> list[Cell]:
     return cells
 
 
-def _stack_name(stack: Sequence[Found]) -> str:
-    return "+".join(entry.name for entry in stack)
+def _stack_name(stack: Sequence[SourceRNN]) -> str:
+    return "+".join(rnn.name for rnn in stack)
 
 
 def _paired(cells: list[Cell], names: int) -> list[Cell]:
@@ -202,23 +204,24 @@ def _paired(cells: list[Cell], names: int) -> list[Cell]:
     return [cell for layer in layers for cell in layer]
 
 
-def _choose(found: Sequence[Found], prefix: str | None) -> list[Found]:
-    shown = [entry for entry in found if not entry.by_name_only]
+def _choose(rnns: Sequence[SourceRNN], prefix: str | None) -> list[SourceRNN]:
+    shown = [rnn for rnn in rnns if not rnn.by_name_only]
     matches = shown
     if prefix is not None:
-        for stack in _stacks(shown) if "+" in prefix else ():
-            if _stack_name(stack) == prefix:
-                return stack
+        if "+" in prefix:
+            for stack in _stacks(shown):
+                if _stack_name(stack) == prefix:
+                    return stack
         wanted = prefix.rstrip("./_")
         matches = (
-            [entry for entry in found if entry.name == prefix]
-            or [entry for entry in found if entry.name.rstrip("./_") == wanted]
-            or [entry for entry in shown if _parts(wanted) in _parts(entry.name)]
-            or [entry for entry in found if _parts(wanted) in _parts(entry.name)]
+            [rnn for rnn in rnns if rnn.name == prefix]
+            or [rnn for rnn in rnns if rnn.name.rstrip("./_") == wanted]
+            or [rnn for rnn in shown if _parts(wanted) in _parts(rnn.name)]
+            or [rnn for rnn in rnns if _parts(wanted) in _parts(rnn.name)]
         )
         if not matches:
             raise ValueError(
-                f"`prefix` {prefix!r} names no RNN. `source` holds:\n{_listing(shown or found)}"
+                f"`prefix` {prefix!r} names no RNN. `source` holds:\n{_listing(shown or rnns)}"
             )
     stacks = _stacks(matches)
     if len(stacks) > 1:
@@ -236,34 +239,34 @@ def _parts(name: str) -> str:
     return re.sub(r"[./]+", "/", f"/{name}/")
 
 
-def _stacks(found: Sequence[Found]) -> list[list[Found]]:
+def _stacks(rnns: Sequence[SourceRNN]) -> list[list[SourceRNN]]:
     """Joins the layers that follow one another and fit one spec."""
-    readers = collections.Counter(entry.follows for entry in found)
-    stacks: list[list[Found]] = []
-    ending_in: dict[Found | None, list[Found]] = {}
-    for entry in found:
-        stack = ending_in.get(entry.follows) if readers[entry.follows] == 1 else None
-        if stack is None or not _fit([*stack, entry]):
+    readers = collections.Counter(rnn.follows for rnn in rnns)
+    stacks: list[list[SourceRNN]] = []
+    ending_in: dict[SourceRNN | None, list[SourceRNN]] = {}
+    for rnn in rnns:
+        stack = ending_in.get(rnn.follows) if readers[rnn.follows] == 1 else None
+        if stack is None or not _fit([*stack, rnn]):
             stacks.append(stack := [])
-        stack.append(entry)
-        ending_in[entry] = stack
+        stack.append(rnn)
+        ending_in[rnn] = stack
     return stacks
 
 
-def _fit(stack: Sequence[Found]) -> bool:
+def _fit(stack: Sequence[SourceRNN]) -> bool:
     try:
-        return mismatch([cell for entry in stack for cell in entry.cells]) is None
+        return mismatch([cell for rnn in stack for cell in rnn.cells]) is None
     except ValueError:
         return False  # The listing gives the reason.
 
 
-def _listing(found: Sequence[Found]) -> str:
-    stacks = _stacks(found)
+def _listing(rnns: Sequence[SourceRNN]) -> str:
+    stacks = _stacks(rnns)
     lines = []
     for stack in stacks[:_MAX_LISTED]:
-        names = [entry.name for entry in stack]
+        names = [rnn.name for rnn in stack]
         try:
-            summary = describe([cell for entry in stack for cell in entry.cells])
+            summary = describe([cell for rnn in stack for cell in rnn.cells])
         except ValueError as error:
             summary = f"cannot be converted. {error}"
         lines.append(f"  prefix={names if len(names) > 1 else names[0]!r}: {summary}")

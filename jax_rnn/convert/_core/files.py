@@ -80,7 +80,9 @@ def shards(index: Path) -> list[Path]:
     with reading(index):
         check_size("it", index.stat().st_size, MAX_CONFIG_BYTES)
         places = json.loads(index.read_bytes()).get("weight_map", {}).values()
-        names = {name for place in places for name in ([place] if type(place) is str else place)}
+        names: set[str] = set()
+        for place in places:
+            names.update([place] if isinstance(place, str) else place)
         files = [index.with_name(Path(name).name) for name in sorted(names)]
         if missing := [file.name for file in files if not file.is_file()]:
             raise Refusal(f"its shard {missing[0]!r} is not beside it")

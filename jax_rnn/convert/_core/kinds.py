@@ -113,7 +113,10 @@ def orbax_items(path: Path) -> dict[str, Path]:
     for child in path.iterdir():
         if child.is_dir() and (number := child.name.rpartition("_")[2]).isdecimal():
             steps[int(number)] = child
-    for folder in [path, *([steps[max(steps)]] if steps else [])]:
+    folders = [path]
+    if steps:
+        folders.append(steps[max(steps)])
+    for folder in folders:
         if (folder / "_METADATA").is_file():
             return {"": folder}
         items = {file.parent.name: file.parent for file in sorted(folder.glob("*/_METADATA"))}

@@ -171,9 +171,11 @@ def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[Stock
             f"{cells[0].name!r} converts to {spec_type.__name__}, which has no option "
             f"`{unknown[0]}`. Its options are {', '.join(known)}."
         )
-    given = _with_plain_functions(spec_options)
+    from_caller = _with_plain_functions(spec_options)
     cells = [
-        cell.with_options(**_merge(cell.name, {"bidirectional": False, **cell.options}, given))
+        cell.with_options(
+            **_merge(cell.name, {"bidirectional": False, **cell.options}, from_caller)
+        )
         for cell in cells
     ]
     if reason := mismatch(cells):
@@ -202,19 +204,22 @@ def _sizes(cells: Sequence[Cell]) -> dict[str, Any]:
     return sizes
 
 
-def _merge(name: str, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(
+    name: str, recorded: Mapping[str, Any], from_caller: Mapping[str, Any]
+) -> dict[str, Any]:
     for key, value in recorded.items():
         if isinstance(value, Unrecorded):
-            if key not in given:
+            if key not in from_caller:
                 raise ValueError(
                     f"The source does not say what `{key}` is for {name!r}, and it changes the "
                     f"result. {value.advice}"
                 )
-        elif key not in (*FUNCTIONS, "dropout") and given.get(key, value) != value:
+        elif key not in (*FUNCTIONS, "dropout") and from_caller.get(key, value) != value:
             raise ValueError(
-                f"`{key}={given[key]!r}` was given, but {name!r} has {key}={value!r}. Leave it out."
+                f"`{key}={from_caller[key]!r}` was given, but {name!r} has {key}={value!r}. "
+                "Leave it out."
             )
-    return {**recorded, **given}
+    return {**recorded, **from_caller}
 
 
 def _finish(cell: Cell, shapes: Mapping[str, tuple[int, ...]]) -> CellParams:

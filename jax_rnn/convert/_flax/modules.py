@@ -59,19 +59,19 @@ def open_modules(tree: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return leaves, modules
 
 
-def _collect_linen(module: Any, root: tuple[str, ...], found: dict[tuple[str, ...], Any]) -> None:
+def _collect_linen(module: Any, root: tuple[str, ...], by_path: dict[tuple[str, ...], Any]) -> None:
     if (
         module.scope is None
         or module.path[: len(root)] != root
-        or module.path[len(root) :] in found
+        or module.path[len(root) :] in by_path
     ):
         return
-    found[module.path[len(root) :]] = module
+    by_path[module.path[len(root) :]] = module
     module._try_setup()  # Submodules made in `setup` become attributes only once it has run.
     for name, value in list(vars(module).items()):
         for child in jax.tree.leaves(value, is_leaf=_is_linen):
             if name != "parent" and _is_linen(child):
-                _collect_linen(child, root, found)
+                _collect_linen(child, root, by_path)
 
 
 def _runners(module: Any, modules: Mapping[str, Any]) -> dict[str, Any]:

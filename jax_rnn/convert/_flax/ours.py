@@ -10,7 +10,7 @@ from jax_rnn._flax.stored import NORMS, START
 from jax_rnn._params import CellParams, Params
 from jax_rnn._weights.flat import from_flat, params_size
 from jax_rnn.convert._core.arrays import Deferred, Scope, join_name
-from jax_rnn.convert._core.choose import Found, refused
+from jax_rnn.convert._core.choose import SourceRNN, refused
 from jax_rnn.convert._core.doubts import is_from
 from jax_rnn.convert._core.stack import (
     NONLINEARITY,
@@ -41,7 +41,7 @@ _LEARNS_START = (
 
 def find(
     leaves: Mapping[str, Any], modules: Mapping[str, Any], options: Mapping[str, Any]
-) -> Iterator[Found]:
+) -> Iterator[SourceRNN]:
     """Our stacks and cells. `options` give the sizes of a flat vector."""
     stacks: dict[str, dict[int, Scope]] = {}
     for key, leaf in leaves.items():
@@ -68,7 +68,7 @@ def find(
         elif any(key.startswith(join_name(name, f"{START}/cell_")) for key in leaves):
             yield refused(name, _LEARNS_START)
         else:
-            yield Found(name, functools.partial(_read_live, name, module) if live else read)
+            yield SourceRNN(name, functools.partial(_read_live, name, module) if live else read)
 
 
 def _read_tree(name: str, scopes: Mapping[int, Scope]) -> list[Cell]:
@@ -102,18 +102,14 @@ def _is_bidirectional(cells: list[Cell]) -> bool | Unrecorded:
 
 def _read_flat(name: str, scope: Scope, options: Mapping[str, Any]) -> list[Cell]:
     vector = scope.get("flat", 1)
-    for spec_type in SPEC_TYPES.values() if {"input_size", "hidden_size"} <= set(options) else ():
-        fields = {field.name for field in dataclasses.fields(spec_type)}
-        spec = spec_type(
-            **{
-                key: options[key]
-                for key in fields & set(options)
-                if key in (*_SHOWN_BY_SHAPES, "bidirectional")
-            }
-        )
-        if params_size(spec) == len(vector):
-            unrecorded = {"nonlinearity": NONLINEARITY} if spec.num_gates == 1 else {}
-            return _cells(name, spec, from_flat(spec, vector), unrecorded)
+    sizes = {key: options[key] for key in (*_SHOWN_BY_SHAPES, "bidirectional") if key in options}
+    if "input_size" in sizes and "hidden_size" in sizes:
+        for spec_type in SPEC_TYPES.values():
+            fields = {field.name for field in dataclasses.fields(spec_type)}
+            spec = spec_type(**{key: size for key, size in sizes.items() if key in fields})
+            if params_size(spec) == len(vector):
+                unrecorded = {"nonlinearity": NONLINEARITY} if spec.num_gates == 1 else {}
+                return _cells(name, spec, from_flat(spec, vector), unrecorded)
     raise ValueError(
         f"{join_name(name, 'flat')!r} is a flat vector of {len(vector)} numbers, which records no "
         "shapes. Pass the `input_size` and `hidden_size` that it was made for, and `num_layers`, "

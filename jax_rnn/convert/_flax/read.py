@@ -10,7 +10,7 @@ from jax_rnn._params import Params
 from jax_rnn.convert._core.arrays import by_scope, flatten, join_name, scope_at, under
 from jax_rnn.convert._core.choose import (
     Contents,
-    Found,
+    SourceRNN,
     convert,
     doubted,
     natural_order,
@@ -83,7 +83,7 @@ def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
     rescaled = dict(rescaled_weights(leaves))
     cells = {}
     for cell in bare:
-        in_place = Found(cell.name, functools.partial(_read_in_place, cell, rescaled, modules))
+        in_place = SourceRNN(cell.name, functools.partial(_read_in_place, cell, rescaled, modules))
         cells[cell.name] = doubted(in_place, functools.partial(_doubts, cell.name, leaves, modules))
     sought = "parameters such as 'hi/kernel', 'hr/kernel', 'dense_h/kernel' or 'cells/0/w_hh'"
     return Contents(_with_wrappers(cells, modules), sought)
@@ -98,16 +98,16 @@ def parameter_leaves(tree: Any) -> dict[str, Any]:
     return {name: value for name, value in leaves.items() if not _OPTIMIZER_STATE.search(name)}
 
 
-def _find_cells(leaves: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[Found]:
+def _find_cells(leaves: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[SourceRNN]:
     for name, scope in by_scope(leaves, depth=2).items():
         arrays = {key.replace("if_/", "if/"): value for key, value in scope.items()}
         if layout_of(arrays) is not None:
             read = functools.partial(read_cell, name, scope_at(name, arrays), modules.get(name))
-            yield Found(name, read)
+            yield SourceRNN(name, read)
 
 
 def _read_in_place(
-    cell: Found, rescaled: Mapping[str, str], modules: Mapping[str, Any]
+    cell: SourceRNN, rescaled: Mapping[str, str], modules: Mapping[str, Any]
 ) -> list[Cell]:
     """The cell as the modules around it run it."""
     for key, variable in under(cell.name, rescaled).items():
@@ -130,7 +130,7 @@ def _doubts(name: str, leaves: Mapping[str, Any], modules: Mapping[str, Any]) ->
     yield from module_doubts(name, modules)
 
 
-def _with_wrappers(cells: Mapping[str, Found], modules: Mapping[str, Any]) -> list[Found]:
+def _with_wrappers(cells: Mapping[str, SourceRNN], modules: Mapping[str, Any]) -> list[SourceRNN]:
     """Adds each `Bidirectional`, and links the layers of each `Sequential`."""
     layers = {name.removesuffix("/cell"): cell for name, cell in cells.items()}
     paired = {}
@@ -144,10 +144,12 @@ def _with_wrappers(cells: Mapping[str, Found], modules: Mapping[str, Any]) -> li
             below = join_name(match[1] or "", f"layers{match[2]}{int(match[3]) - 1}")
             time_axes = {getattr(modules.get(path), "time_major", False) for path in (below, name)}
             layer.follows = layers.get(below) if len(time_axes) == 1 else None
-    return sorted([*paired.values(), *cells.values()], key=lambda found: natural_order(found.name))
+    return sorted([*paired.values(), *cells.values()], key=lambda rnn: natural_order(rnn.name))
 
 
-def _bidirectional(name: str, cells: Mapping[str, Found], modules: Mapping[str, Any]) -> Found:
+def _bidirectional(
+    name: str, cells: Mapping[str, SourceRNN], modules: Mapping[str, Any]
+) -> SourceRNN:
     paths = [join_name(name, f"{side}_rnn/cell") for side in ("forward", "backward")]
     missing = "is missing. If the directions share a cell, name it twice in `prefix`."
     both = pair(name, *(cells.get(path) or refused(path, missing) for path in paths))

@@ -28,10 +28,8 @@ def _major(version: str | None) -> int | None:
 def _identify(activation: Any) -> tuple[Any, str]:
     """The name and module of a live activation, its name, or its serialized form."""
     if isinstance(activation, Mapping):
-        is_function = activation.get("class_name") == "function"
-        return activation.get("config" if is_function else "class_name"), activation.get(
-            "module"
-        ) or ""
+        name_key = "config" if activation.get("class_name") == "function" else "class_name"
+        return activation.get(name_key), activation.get("module") or ""
     if callable(activation):
         name = getattr(activation, "__name__", type(activation).__name__)
         return name, getattr(activation, "__module__", None) or ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_rnn._params import CellParams
 from jax_rnn.convert._core.arrays import concatenate, join_name, scope_at
-from jax_rnn.convert._core.choose import Found, joined, natural_order, pair, refused
+from jax_rnn.convert._core.choose import SourceRNN, joined, natural_order, pair, refused
 from jax_rnn.convert._core.stack import NONLINEARITY, Cell, Unrecorded, count_gates, make_cell
 from jax_rnn.convert._keras import activations
 from jax_rnn.convert._keras.files import WEIGHT_NAMES, Entry, Saved, label
@@ -78,9 +78,9 @@ def _functions(
     }
 
 
-def find_in_weights(saved: Saved, cells: Mapping[str, Any]) -> list[Found]:
+def find_in_weights(saved: Saved, cells: Mapping[str, Any]) -> list[SourceRNN]:
     """The RNNs that no configuration describes, as far as their weights' paths show them."""
-    layers: dict[str, list[Found]] = {}
+    layers: dict[str, list[SourceRNN]] = {}
     # Numbered paths give the order. An older HDF5 file lists its cells in order already.
     for path in sorted(
         cells, key=lambda path: natural_order(path) if "cell/cells/" in path else []
@@ -91,20 +91,20 @@ def find_in_weights(saved: Saved, cells: Mapping[str, Any]) -> list[Found]:
         read = functools.partial(_read_bare_cell, name, cells[path], saved)
         # A layer's cells are the one under it, or those of its StackedRNNCells.
         inner = r"(?<=.)/(cell(/cells/\w+)?|(stacked_rnn_cells\w*/)?\w+_cell(_\d+)?)$"
-        layers.setdefault(re.sub(inner, "", path), []).append(Found(name, read))
-    found = {path: joined(label(saved, path), parts) for path, parts in layers.items()}
-    sides: dict[str, dict[str, Found]] = {}
-    for path, layer in found.items():
+        layers.setdefault(re.sub(inner, "", path), []).append(SourceRNN(name, read))
+    rnns = {path: joined(label(saved, path), parts) for path, parts in layers.items()}
+    sides: dict[str, dict[str, SourceRNN]] = {}
+    for path, layer in rnns.items():
         if match := re.fullmatch(r"(?:(.*)/)?(forward|backward)_[^/]+", path):
             sides.setdefault(match[1] or "", {})[match[2]] = layer
     pairs = []
     for path, side in sides.items():
         name = label(saved, path)
-        if len(side) == 2 or any(join_name(path, f"{key}_layer") in found for key in side):
+        if len(side) == 2 or any(join_name(path, f"{key}_layer") in rnns for key in side):
             halves = (side.get(key) or refused(f"{name}/{key}", "is missing.") for key in SIDES)
             pairs.append(pair(name, *halves))
     stacked = [part for parts in layers.values() if len(parts) > 1 for part in parts]
-    return [*pairs, *found.values(), *stacked]
+    return [*pairs, *rnns.values(), *stacked]
 
 
 def _read_bare_cell(name: str, arrays: Mapping[str, Any], saved: Saved) -> list[Cell]:

@@ -14,8 +14,8 @@ _DROPS_MASK = re.compile(r"Flatten|Reshape|RepeatVector|\w*(Conv|Pooling)\dD\w*"
 def class_name(entry: Entry) -> str:
     """The class, marked if it only shares its name with one of Keras's."""
     module = entry.get("module", "keras") or ""
-    own = module.partition(".")[0] in PACKAGES
-    return entry["class_name"] if own else f"custom {entry['class_name']}"
+    is_from_keras = module.partition(".")[0] in PACKAGES
+    return entry["class_name"] if is_from_keras else f"custom {entry['class_name']}"
 
 
 def layer_name(entry: Entry) -> str:
@@ -64,8 +64,8 @@ def passes(node: Any, keyword: str) -> bool:
     """Whether a call gives `keyword` something other than None or False."""
     if isinstance(node, Mapping):
         value = node.get(keyword)
-        given = any(value) if isinstance(value, list | tuple) else value
-        return bool(given) or passes(list(node.values()), keyword)
+        is_set = any(value) if isinstance(value, list | tuple) else value
+        return bool(is_set) or passes(list(node.values()), keyword)
     return isinstance(node, list | tuple) and any(passes(item, keyword) for item in node)
 
 

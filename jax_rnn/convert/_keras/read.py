@@ -11,7 +11,7 @@ from jax_rnn._params import Params
 from jax_rnn.convert._core.arrays import join_name
 from jax_rnn.convert._core.choose import (
     Contents,
-    Found,
+    SourceRNN,
     convert,
     doubted,
     joined,
@@ -94,9 +94,9 @@ def contents(source: Any) -> Contents:
     if saved.model is not None:
         with reading(source) if is_path(source) else contextlib.nullcontext():
             walk.visit(saved.model, _Place("", "", ()), _Flow())
-    found = [*walk.found, *find_in_weights(saved, walk.unclaimed)]
+    rnns = [*walk.rnns, *find_in_weights(saved, walk.unclaimed)]
     sought = "LSTM, GRU or SimpleRNN layer (load a SavedModel with Keras first)"
-    return Contents(found, sought)
+    return Contents(rnns, sought)
 
 
 class _Place(NamedTuple):
@@ -114,7 +114,7 @@ class _Place(NamedTuple):
 class _Flow(NamedTuple):
     """What is known of the sequences that go into a layer, or come out of it."""
 
-    rnn: Found | None = None  # The RNN whose outputs they are, unchanged.
+    rnn: SourceRNN | None = None  # The RNN whose outputs they are, unchanged.
     masked: bool = False
     recorded: bool = True  # Whether the source says where they come from.
 
@@ -125,16 +125,18 @@ class _Walk:
     def __init__(self, saved: Saved) -> None:
         self.saved = saved
         self.unclaimed = dict(saved.cells)
-        self.found: list[Found] = []
-        self.time_major: dict[Found | None, bool] = {}
+        self.rnns: list[SourceRNN] = []
+        self.time_major: dict[SourceRNN | None, bool] = {}
 
-    def visit(self, entry: Entry, place: _Place, reads: _Flow, *, own_state: bool = False) -> _Flow:
-        """Returns what the layer gives out. `own_state` says that the model computes its start."""
+    def visit(
+        self, entry: Entry, place: _Place, reads: _Flow, *, computed_state: bool = False
+    ) -> _Flow:
+        """Returns what the layer gives out. `computed_state`: the model computes its start."""
         kind, config = class_name(entry), entry["config"]
         if kind in _IDLE_IN_INFERENCE and not passes(entry.get("inbound_nodes"), "training"):
             return reads
         if kind == "Bidirectional" or kind in GATES or wraps_cell(kind, config):
-            return self._add(entry, place, reads, own_state)
+            return self._add(entry, place, reads, computed_state)
         if kind == "TimeDistributed" and "layer" in config:
             inner = place._replace(by_class=join_name(place.by_class, "layer"))
             self.visit(config["layer"], inner, _Flow())
@@ -169,12 +171,12 @@ class _Walk:
                     if i == 0
                 )
             )
-            own_state = any(name not in inputs for call in sources for name, _ in call[1:])
+            computed_state = any(name not in inputs for call in sources for name, _ in call[1:])
             # A layer that is called twice, or starts from a computed state, is no plain layer.
             name, output = sources[0][0] if len(calls) == 1 and sources[0] else ("", 0)
-            below = gives.get(name, _Flow()).rnn if output == 0 and not own_state else None
+            below = gives.get(name, _Flow()).rnn if output == 0 and not computed_state else None
             flow = self.visit(
-                layer, place, _Flow(below, masked, len(calls) == 1), own_state=own_state
+                layer, place, _Flow(below, masked, len(calls) == 1), computed_state=computed_state
             )
             gives[layer_name(layer)] = flow if len(calls) == 1 else _Flow(None, flow.masked)
             any_mask = any_mask or flow.masked
@@ -182,30 +184,30 @@ class _Walk:
             return gives.get(name, _Flow()) if output == 0 else _Flow()
         return _Flow(None, any_mask)
 
-    def _add(self, entry: Entry, place: _Place, reads: _Flow, own_state: bool) -> _Flow:
+    def _add(self, entry: Entry, place: _Place, reads: _Flow, computed_state: bool) -> _Flow:
         config, name = entry["config"], place.name or layer_name(entry)
-        weights, first = self._claim(place), len(self.found)
+        weights, first = self._claim(place), len(self.rnns)
         if class_name(entry) == "Bidirectional":
-            found = self._bidirectional(name, config, weights)
+            rnn = self._bidirectional(name, config, weights)
             config = config["layer"]["config"]
         else:
-            found = self._layer(name, entry, list(weights.values()))
-        self.time_major[found] = config.get("time_major", False)
-        if self.time_major.get(reads.rnn) == self.time_major[found]:
-            found.follows = reads.rnn
-        found.input_is_recorded = reads.recorded
-        self.found.append(found)
+            rnn = self._layer(name, entry, list(weights.values()))
+        self.time_major[rnn] = config.get("time_major", False)
+        if self.time_major.get(reads.rnn) == self.time_major[rnn]:
+            rnn.follows = reads.rnn
+        rnn.input_is_recorded = reads.recorded
+        self.rnns.append(rnn)
         doubts = list(doubts_within(entry))
         if reads.masked:
             doubts.append(
                 f"{name!r} skips the steps that the model masks, as with `mask_zero` or a Masking "
                 "layer. Parameters do not hold that: pass the same `mask` to jax_rnn.rnn."
             )
-        if own_state:
+        if computed_state:
             doubts.append(other_start(name, "has an initial_state that the model computes"))
-        for part in self.found[first:]:
+        for part in self.rnns[first:]:
             doubted(part, doubts.copy)
-        return _Flow(found, reads.masked) if config.get("return_sequences") else _Flow()
+        return _Flow(rnn, reads.masked) if config.get("return_sequences") else _Flow()
 
     def _claim(self, place: _Place) -> dict[str, Any]:
         """Takes the cells under a layer, in order."""
@@ -218,12 +220,12 @@ class _Walk:
             group = [p for p in self.unclaimed if p.split("/")[:1] == list(place.by_name[:1])]
             paths = group
             if len(place.by_name) > 1:
-                own = re.escape(place.by_name[-1])
-                exact = [p for p in group if re.search(rf"/{own}(/|$)", p)]
-                paths = exact or [p for p in group if re.search(rf"/{own}_\d+(/|$)", p)]
+                innermost = re.escape(place.by_name[-1])
+                exact = [p for p in group if re.search(rf"/{innermost}(/|$)", p)]
+                paths = exact or [p for p in group if re.search(rf"/{innermost}_\d+(/|$)", p)]
         return {path: self.unclaimed.pop(path) for path in paths}
 
-    def _layer(self, name: str, entry: Entry, weights: Sequence[Any]) -> Found:
+    def _layer(self, name: str, entry: Entry, weights: Sequence[Any]) -> SourceRNN:
         cells = list(cell_entries(entry))
         if odd := [class_name(cell) for cell in cells if class_name(cell) not in GATES]:
             return refused(name, f"is a {odd[0]}, and only LSTM, GRU and SimpleRNN convert.")
@@ -246,13 +248,13 @@ class _Walk:
             cell = cell.with_options(reverse=False)
             return [cell.reversed(flips_time=flips) if backward else cell]
 
-        parts = [Found(names[i], functools.partial(read, i)) for i in range(len(cells))]
+        parts = [SourceRNN(names[i], functools.partial(read, i)) for i in range(len(cells))]
         if len(parts) == 1:
             return parts[0]
-        self.found += parts
+        self.rnns += parts
         return joined(name, parts)
 
-    def _bidirectional(self, name: str, config: Mapping[str, Any], weights: Any) -> Found:
+    def _bidirectional(self, name: str, config: Mapping[str, Any], weights: Any) -> SourceRNN:
         forward = config["layer"]
         mirrored = {**forward, "config": {**forward["config"], "go_backwards": True}}
         cells = list(weights.values())
@@ -263,7 +265,7 @@ class _Walk:
             self._layer(f"{name}/forward", forward, cells[:count]),
             self._layer(f"{name}/backward", config.get("backward_layer", mirrored), cells[count:]),
         ]
-        self.found += halves
+        self.rnns += halves
         both = pair(name, *halves)
         if forward["config"].get("go_backwards"):
             problem, remedy = "a forward layer with go_backwards=True", "flip the inputs in time"
@@ -285,7 +287,8 @@ def _snake_case(name: str) -> str:
 
 def _children(config: Any, place: _Place) -> Iterator[tuple[Entry, _Place]]:
     counts: collections.Counter[str] = collections.Counter()
-    for layer in config if isinstance(config, list) else config["layers"]:  # A list before 2.2.3.
+    layers = config if isinstance(config, list) else config["layers"]  # A list before 2.2.3.
+    for layer in layers:
         stem = _snake_case(layer["class_name"])
         attribute = f"layers/{stem}_{counts[stem]}" if counts[stem] else f"layers/{stem}"
         counts[stem] += 1

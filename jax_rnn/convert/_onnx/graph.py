@@ -58,11 +58,11 @@ class Graph:
         self.producers: dict[str, Any] = dict(outer.producers) if outer else {}
         self.initializers: dict[str, Any] = dict(outer.initializers) if outer else {}
         self.types: dict[str, Any] = dict(outer.types) if outer else {}
-        own = {name: node for node in proto.node for name in node.output if name}
-        for name in [*own, *(value.name for value in (*proto.input, *proto.initializer))]:
+        producers = {name: node for node in proto.node for name in node.output if name}
+        for name in [*producers, *(value.name for value in (*proto.input, *proto.initializer))]:
             self.producers.pop(name, None)
             self.initializers.pop(name, None)
-        self.producers.update(own)
+        self.producers.update(producers)
         self.initializers.update({tensor.name: tensor for tensor in proto.initializer})
         for value in (*proto.input, *proto.value_info, *proto.output):
             self.types[value.name] = value.type.tensor_type
@@ -109,10 +109,10 @@ class Graph:
         return self.evaluate_all(name, None)[name]
 
     def evaluate_all(
-        self, name: str, given: Mapping[str, np.ndarray] | None, sample: int = 0
+        self, name: str, assumed: Mapping[str, np.ndarray] | None, sample: int = 0
     ) -> dict[str, np.ndarray]:
-        """A value and all on the way to it. With `given` values, shapes are samples too."""
-        values = dict(given or {})
+        """A value and all on the way to it. With `assumed` values, shapes are samples too."""
+        values = dict(assumed or {})
         pending, expanded = [name], set()
         while pending:
             wanted = pending[-1]
@@ -127,7 +127,7 @@ class Graph:
                 values.update(self.run(node, values))
             elif wanted in expanded:
                 raise NotConstant(f"{wanted!r} is computed from itself")
-            elif (shape := self._shape_read_by(node, given, sample)) is not None:
+            elif (shape := self._shape_read_by(node, assumed, sample)) is not None:
                 values.update(
                     self.run(node, {node.input[0]: np.broadcast_to(np.float32(0), shape)})
                 )
@@ -136,11 +136,11 @@ class Graph:
                 pending += missing
         return values
 
-    def _shape_read_by(self, node: Any, given: Mapping[str, Any] | None, sample: int) -> Any:
-        """The sample shape for a node that reads only a shape, unless `given` determines it."""
-        if given is None or node.op_type not in _READ_ONLY_SHAPES:
+    def _shape_read_by(self, node: Any, assumed: Mapping[str, Any] | None, sample: int) -> Any:
+        """The sample shape for a node that reads only a shape, unless `assumed` determines it."""
+        if assumed is None or node.op_type not in _READ_ONLY_SHAPES:
             return None
-        if self.origins(node.input[0]) & set(given):
+        if self.origins(node.input[0]) & set(assumed):
             return None
         return self.sample_shape(node.input[0], sample)
 

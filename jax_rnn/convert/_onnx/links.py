@@ -59,8 +59,8 @@ def _probe(
         dtype = graph.evaluate(lower["R"]).dtype
         outputs = outputs.astype(np.float32 if dtype.kind in "iu" else dtype)
         layouts = [attributes(node).get("layout", 0) for node in (below, above)]
-        given = {below.output[0]: outputs if layouts[0] else outputs.swapaxes(1, 2)}
-        values = graph.evaluate_all(target, given, sample)
+        probe = {below.output[0]: outputs if layouts[0] else outputs.swapaxes(1, 2)}
+        values = graph.evaluate_all(target, probe, sample)
     except ValueError:
         return None
     joined = outputs.reshape(first, second, -1)

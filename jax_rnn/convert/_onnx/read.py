@@ -16,7 +16,7 @@ from jax_rnn._base.optional import require
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert._activations import as_nonlinearity
 from jax_rnn.convert._core.arrays import reorder_gates
-from jax_rnn.convert._core.choose import Contents, Found, convert
+from jax_rnn.convert._core.choose import Contents, SourceRNN, convert
 from jax_rnn.convert._core.doubts import inherits
 from jax_rnn.convert._core.files import Refusal, is_path, read_file, reading
 from jax_rnn.convert._core.stack import Cell, StockSpec, both_directions, make_cell
@@ -80,12 +80,12 @@ def is_model(source: object) -> bool:
 def contents(source: Any) -> Contents:
     """The RNNs in whatever `from_onnx` takes."""
     graphs = list(_load(source).walk())
-    found = [*_find_nodes(graphs), *find_torch_cells(graphs)]
+    rnns = [*_find_nodes(graphs), *find_torch_cells(graphs)]
     sought = (
         "LSTM, GRU or RNN node. An RNN that was exported as a Loop or unrolled has to be converted "
         "from its own framework; PyTorch's nn.RNN keeps its node with dynamo=False"
     )
-    return Contents(found, sought)
+    return Contents(rnns, sought)
 
 
 def _load(source: Any) -> Graph:
@@ -121,43 +121,43 @@ def _read_file(onnx: Any, path: Path) -> Any:
             raise Refusal(f"its external data cannot be opened ({error})") from error
 
 
-def _find_nodes(graphs: list[tuple[str, Graph]]) -> list[Found]:
+def _find_nodes(graphs: list[tuple[str, Graph]]) -> list[SourceRNN]:
     nodes = [(p, g, node) for p, g in graphs for node in g.proto.node if is_recurrent(node)]
     counts = collections.Counter(node.name for _, _, node in nodes)
-    found: dict[str, list[Found]] = {}
-    giving: dict[tuple[str, str], tuple[Any, Found]] = {}
+    by_graph: dict[str, list[SourceRNN]] = {}
+    giving: dict[tuple[str, str], tuple[Any, SourceRNN]] = {}
     for index, (path, graph, node) in enumerate(nodes):
         name = node.name
         if not name or counts[name] > 1:
             name = f"{path}{name or node.op_type}_{index}"
-        entry = Found(
+        entry = SourceRNN(
             name, functools.partial(_read_node, name, graph, node), input_is_recorded=True
         )
         origins = graph.origins(inputs_of(node)["X"])
         if len(origins) == 1 and (below := giving.get((path, origins.pop()))):
             _stack_on(graph, *below, node, entry)
         giving[path, "".join(node.output[:1])] = node, entry
-        found.setdefault(path, []).append(entry)
+        by_graph.setdefault(path, []).append(entry)
     # Exporters write an RNN once in each branch of an If, as for calls with and without a state.
-    for earlier, later in itertools.combinations(found.values(), 2):
+    for earlier, later in itertools.combinations(by_graph.values(), 2):
         if _same_cells(earlier, later):
             for entry in later:
                 entry.by_name_only = True
-    return [entry for entries in found.values() for entry in entries]
+    return [entry for entries in by_graph.values() for entry in entries]
 
 
-def _same_cells(first: list[Found], second: list[Found]) -> bool:
+def _same_cells(first: list[SourceRNN], second: list[SourceRNN]) -> bool:
     try:
         cells = [[cell for entry in side for cell in entry.cells] for side in (first, second)]
     except ValueError:
         return False
     return len(cells[0]) == len(cells[1]) and all(
-        one.options == other.options and all(map(np.array_equal, one.params, other.params))
-        for one, other in zip(*cells, strict=True)
+        cell.options == other.options and all(map(np.array_equal, cell.params, other.params))
+        for cell, other in zip(*cells, strict=True)
     )
 
 
-def _stack_on(graph: Graph, below: Any, lower: Found, above: Any, upper: Found) -> None:
+def _stack_on(graph: Graph, below: Any, lower: SourceRNN, above: Any, upper: SourceRNN) -> None:
     try:
         shape = len(lower.cells), lower.cells[0].hidden_size
     except ValueError:

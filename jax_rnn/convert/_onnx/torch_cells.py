@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_rnn.convert._core.arrays import Deferred
-from jax_rnn.convert._core.choose import Found
+from jax_rnn.convert._core.choose import SourceRNN
 from jax_rnn.convert._core.doubts import COMPARE
 from jax_rnn.convert._core.stack import Cell
 from jax_rnn.convert._onnx.graph import Graph, NotConstant, attributes
@@ -31,7 +31,7 @@ class _Products:
     hh: list[Any] = dataclasses.field(default_factory=list)
 
 
-def find_torch_cells(graphs: Sequence[tuple[str, Graph]]) -> Iterator[Found]:
+def find_torch_cells(graphs: Sequence[tuple[str, Graph]]) -> Iterator[SourceRNN]:
     """Finds them by their weights' names, and holds the graph to PyTorch's equations."""
     state = {}
     products: dict[str, dict[str, _Products]] = {}
@@ -41,19 +41,21 @@ def find_torch_cells(graphs: Sequence[tuple[str, Graph]]) -> Iterator[Found]:
                 continue
             match = re.fullmatch(r"(.*)weight_(ih|hh)", node.input[1])
             if match and {"alpha": 1, "beta": 1, "transA": 0, **attributes(node)} == _LINEAR:
-                own = products.setdefault(match[1][:-1], {}).setdefault(path, _Products(graph))
-                getattr(own, match[2]).append(node)
+                cell_products = products.setdefault(match[1][:-1], {}).setdefault(
+                    path, _Products(graph)
+                )
+                getattr(cell_products, match[2]).append(node)
                 # Equal biases are stored once, so a bias goes by its place and not by its name.
                 for stem, value in zip(("weight", "bias"), node.input[1:], strict=False):
                     key = f"{match[1]}{stem}_{match[2]}"
                     state[key] = Deferred(functools.partial(graph.weights, key, stem, value))
-    for found in find_in_state(state, {}):
-        uses = list(products.get(found.name, {}).values())
-        yield Found(found.name, functools.partial(_checked, found, uses))
+    for rnn in find_in_state(state, {}):
+        uses = list(products.get(rnn.name, {}).values())
+        yield SourceRNN(rnn.name, functools.partial(_checked, rnn, uses))
 
 
-def _checked(found: Found, uses: Sequence[_Products]) -> list[Cell]:
-    (cell,) = found.cells
+def _checked(rnn: SourceRNN, uses: Sequence[_Products]) -> list[Cell]:
+    (cell,) = rnn.cells
     for use in uses:
         products = {node.output[0] for node in (*use.ih, *use.hh)}
         for node in use.graph.proto.node:
@@ -149,10 +151,10 @@ class _Trial:
 
     def _forgotten(self, node: Any) -> str | None:
         """What the node multiplies by an LSTM's forget gate, which should be the cell state."""
+        if node.op_type != "Mul" or len(node.input) != 2:
+            return None
         forget = _sigmoid((self.from_x + self.from_h)[:, self.size : 2 * self.size])
-        for gate, other in (
-            (node.input, node.input[::-1]) if node.op_type == "Mul" and len(node.input) == 2 else ()
-        ):
+        for gate, other in (node.input, node.input[::-1]):
             if _close(self.values.get(gate), forget):
                 return other
         return None

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_rnn._params import CellParams, Params
 from jax_rnn.convert._core.arrays import Scope, flatten
-from jax_rnn.convert._core.choose import Contents, Found, convert, doubted, refused
+from jax_rnn.convert._core.choose import Contents, SourceRNN, convert, doubted, refused
 from jax_rnn.convert._core.doubts import stored_states, unused_arrays
 from jax_rnn.convert._core.files import as_tree
 from jax_rnn.convert._core.stack import (
@@ -112,7 +112,9 @@ def read_torch(path: Path) -> Any:
     )
 
 
-def find_in_state(state: Mapping[str, Any], settings: Mapping[str, Settings]) -> Iterator[Found]:
+def find_in_state(
+    state: Mapping[str, Any], settings: Mapping[str, Settings]
+) -> Iterator[SourceRNN]:
     """The RNNs among arrays that have PyTorch's names."""
     scopes: dict[str, dict[str, Any]] = {}
     quantized = {}
@@ -127,13 +129,13 @@ def find_in_state(state: Mapping[str, Any], settings: Mapping[str, Settings]) ->
             scopes.setdefault(scope, {})[stem + cell + variant] = value
     for scope, arrays in scopes.items():
         name = scope[:-1]
-        own = re.compile(f"{re.escape(scope)}({_OTHER_EQUATIONS})")
+        other_equations = re.compile(f"{re.escape(scope)}({_OTHER_EQUATIONS})")
         for key, value in state.items():
-            if (match := own.fullmatch(key)) and not _KEY.fullmatch(key):
+            if (match := other_equations.fullmatch(key)) and not _KEY.fullmatch(key):
                 arrays[match[1]] = value
         live = settings.get(name)
         read = functools.partial(_read_stack, name, Scope(scope, arrays), live or Settings())
-        yield doubted(Found(name, read), functools.partial(_doubts, scope, state, live))
+        yield doubted(SourceRNN(name, read), functools.partial(_doubts, scope, state, live))
     yield from quantized.values()
 
 

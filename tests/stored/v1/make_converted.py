@@ -1,4 +1,4 @@
-"""Wrote `converted.pickle` with release 0.2.0. It must never be written again.
+"""Wrote `converted.pickle` with release 0.1.0. It must never be written again.
 
 Run it as `python make_converted.py EMPTY_DIRECTORY`, with Keras and ONNX, to see how it was made.
 """
