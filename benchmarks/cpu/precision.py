@@ -1,7 +1,8 @@
 """Times packed weights in each precision beside ONNX Runtime and PyTorch.
 
 Ours is the jitted public call. It is compared with the fastest peer at the same precision or a
-higher one, and each peer gets the better of one thread and all.
+higher one, and each peer gets the better of one thread and all. A precision's mean is over the
+cases where a peer has that precision.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from benchmarks.timing import Run
 from jax_rnn._backends import cpu
 
 DTYPES = ("float32", "bfloat16", "int8")  # From the highest precision to the lowest.
+PEERS = ("ONNX Runtime float32", "PyTorch float32", "PyTorch bfloat16", "ONNX Runtime int8")
 INFERENCE = (
     Case("frame-small", "LSTM", 1, 1, 128, 128),
     Case("frame-gru", "GRU", 1, 1, 161, 384),
@@ -46,8 +48,9 @@ def peers(case: Case) -> dict[str, list[Run]]:
         "ONNX Runtime float32": onnx,
         "PyTorch float32": pytorch,
         "PyTorch bfloat16": functools.partial(pytorch, dtype=torch.bfloat16),
-        "ONNX Runtime int8": functools.partial(onnx, quantized=True),
     }
+    if case.cell == "LSTM":  # Asked to quantize any other cell, it leaves it in float32.
+        makers["ONNX Runtime int8"] = functools.partial(onnx, quantized=True)
     counts = sorted({1, timing.cores()})
     return {name: [make(threads=n) for n in counts] for name, make in makers.items()}
 
@@ -62,23 +65,29 @@ def inference(cases: list[Case]) -> None:
     """Prints the times, the speed-ups and our errors."""
     leads: dict[str, list[float]] = {dtype: [] for dtype in DTYPES}
     errors = dict.fromkeys(DTYPES, 0.0)
-    for index, case in enumerate(cases):
-        others, own = peers(case), {dtype: [packed_runner(case, dtype)] for dtype in DTYPES}
+    names = (*DTYPES, *PEERS)
+    shape = "Batch, steps, input, units, layers"
+    timing.print_header("Inference, in milliseconds:", shape, *names, "Speed-ups")
+    for case in cases:
+        others, packed = peers(case), {dtype: [packed_runner(case, dtype)] for dtype in DTYPES}
         exact = np.asarray(others["ONNX Runtime float32"][0]()).swapaxes(0, 1)
-        times = timing.race_at_their_best(own | others)
+        times = timing.race_at_their_best(packed | others)
+        ratios = []
         for rank, dtype in enumerate(DTYPES):
             rivals = [times[name] for name in others if name.endswith(DTYPES[: rank + 1])]
-            leads[dtype].append(min(rivals) / times[dtype])
-            error = np.linalg.norm(np.asarray(own[dtype][0]()) - exact) / np.linalg.norm(exact)
+            lead = min(rivals) / times[dtype]
+            if any(name.endswith(dtype) for name in others):
+                leads[dtype].append(lead)
+                ratios.append(f"{lead:.2f}x")
+            else:
+                ratios.append(f"({lead:.2f}x)")
+            error = np.linalg.norm(np.asarray(packed[dtype][0]()) - exact) / np.linalg.norm(exact)
             errors[dtype] = max(errors[dtype], float(error))
-        if index == 0:
-            shape = "Batch, steps, input, units, layers"
-            timing.print_header("Inference, in milliseconds:", shape, *times, "Speed-ups")
-        ratios = ", ".join(f"{leads[dtype][-1]:.2f}x" for dtype in DTYPES)
-        timing.print_row([case, *times.values(), ratios])
-    timing.print_header("In all:", "Precision", "Geometric mean", "Least", "Largest relative error")
-    for dtype, found in leads.items():
-        timing.print_row([dtype, statistics.geometric_mean(found), min(found), errors[dtype]])
+        timing.print_row([case, *(times.get(name, "-") for name in names), ", ".join(ratios)])
+    title = "In all, without the speed-ups in brackets, where no peer has the precision:"
+    timing.print_header(title, "Precision", "Geometric mean", "Least", "Largest relative error")
+    for dtype, counted in leads.items():
+        timing.print_row([dtype, statistics.geometric_mean(counted), min(counted), errors[dtype]])
 
 
 def frame_microseconds(case: Case, dtype: str | None) -> list[float]:
