@@ -1,13 +1,16 @@
 """Cells as researchers write them, in several styles. None knows of jax_rnn."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen
 from jax.nn import sigmoid
+
+Step: TypeAlias = Callable[[Any, jax.Array], tuple[Any, jax.Array]]  # (carry, x) -> (carry, y)
 
 
 class Cell(NamedTuple):
@@ -30,7 +33,7 @@ def _zeros(rows: int, units: int, count: int) -> tuple[np.ndarray, ...]:
     return (np.zeros((rows, units), np.float32),) * count
 
 
-def _normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
+def normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
     return (
         (x - x.mean(-1, keepdims=True))
         * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
@@ -59,10 +62,10 @@ def layer_norm_lstm(rows: int, inputs: int, units: int) -> Cell:
 
     def step(p: Any, carry: Any, x: jax.Array) -> Any:
         c, h = carry
-        sums = _normalize(x @ p["w"], p["gx"]) + _normalize(h @ p["u"], p["gh"]) + p["b"]
+        sums = normalize(x @ p["w"], p["gx"]) + normalize(h @ p["u"], p["gh"]) + p["b"]
         i, f, g, o = jnp.split(sums, 4, axis=-1)
         c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
-        h = sigmoid(o) * jnp.tanh(_normalize(c, p["gc"]) + p["bc"])
+        h = sigmoid(o) * jnp.tanh(normalize(c, p["gc"]) + p["bc"])
         return (c, h), h
 
     wide, own = (4 * units,), (units,)
@@ -74,7 +77,7 @@ def dreamer_gru(rows: int, inputs: int, units: int) -> Cell:
     """A GRU that normalizes one product of `[h, x]`."""
 
     def step(p: Any, h: jax.Array, x: jax.Array) -> Any:
-        sums = _normalize(jnp.concatenate([h, x], -1) @ p["w"], p["gain"]) + p["b"]
+        sums = normalize(jnp.concatenate([h, x], -1) @ p["w"], p["gain"]) + p["b"]
         reset, candidate, update = jnp.split(sums, 3, axis=-1)
         update = sigmoid(update - 1)
         h = update * jnp.tanh(sigmoid(reset) * candidate) + (1 - update) * h
@@ -158,11 +161,11 @@ def deep_transition(rows: int, inputs: int, units: int) -> Cell:
 
 
 @jax.custom_vjp
-def _spike(v: jax.Array) -> jax.Array:
+def spike(v: jax.Array) -> jax.Array:
     return (v > 0).astype(v.dtype)
 
 
-_spike.defvjp(lambda v: (_spike(v), v), lambda v, g: (g / (1 + 5 * jnp.abs(v)) ** 2,))
+spike.defvjp(lambda v: (spike(v), v), lambda v, g: (g / (1 + 5 * jnp.abs(v)) ** 2,))
 
 
 def spiking(rows: int, inputs: int, units: int) -> Cell:
@@ -172,7 +175,7 @@ def spiking(rows: int, inputs: int, units: int) -> Cell:
         current, voltage, spikes = carry
         current = 0.8 * current + x @ p["w"] + spikes @ p["u"]
         voltage = sigmoid(2 + p["leak"]) * voltage * (1 - jax.lax.stop_gradient(spikes)) + current
-        spikes = _spike(voltage - 1)
+        spikes = spike(voltage - 1)
         return (current, voltage, spikes), spikes
 
     params = _weights(w=(inputs, units), u=(units, units), leak=(units,))
@@ -183,13 +186,27 @@ CELLS = (
     *(flax_gru, flax_lstm, layer_norm_lstm, dreamer_gru, exponential_lstm),
     *(mapped_mgu, block_gru, oscillator, deep_transition, spiking),
 )
+# For each cell whose step jumps, how far each unit of a new carry was from doing so.
+DISTANCE_TO_JUMP: dict[Callable[..., Cell], Callable[[Any], jax.Array]] = {
+    spiking: lambda carry: jnp.abs(carry[1] - 1)
+}
 
 
-def own_scan(cell: Cell, params: Any, inputs: jax.Array, resets: jax.Array) -> jax.Array:
-    """The outputs by a `lax.scan` with resets, as its author would write it. Time is first."""
+def scan_with_resets(
+    step: Step, carry: Any, inputs: jax.Array, resets: jax.Array, unroll: int = 1
+) -> jax.Array:
+    """The outputs of a `lax.scan` that zeroes a row's carry at each reset. Time is first."""
 
-    def body(carry: Any, step: Any) -> Any:
-        carry = jax.tree.map(lambda leaf: jnp.where(step[1][:, None], 0, leaf), carry)
-        return cell.step(params, carry, step[0])
+    def body(carry: Any, x_and_reset: Any) -> Any:
+        x, reset = x_and_reset
+        return step(jax.tree.map(lambda leaf: jnp.where(reset[:, None], 0, leaf), carry), x)
 
-    return jax.lax.scan(body, cell.carry, (inputs, resets))[1]
+    return jax.lax.scan(body, carry, (inputs, resets), unroll=unroll)[1]
+
+
+def own_scan(
+    cell: Cell, params: Any, inputs: jax.Array, resets: jax.Array, unroll: int = 1
+) -> jax.Array:
+    """The cell's outputs by a plain scan, as its author would first write it."""
+    step = functools.partial(cell.step, params)
+    return scan_with_resets(step, cell.carry, inputs, resets, unroll)
