@@ -23,29 +23,31 @@ def jitted(function: Callable[..., Any], *arguments: Any) -> Run:
     return lambda: jax.block_until_ready(compiled(*placed))
 
 
-def _median_seconds(run: Run) -> float:
+def _median_seconds(run: Run, round_seconds: float) -> float:
     time.sleep(_SETTLE_SECONDS)
     run()
     times: list[float] = []
-    while len(times) < 2 or sum(times) < _ROUND_SECONDS:
+    while len(times) < 2 or sum(times) < round_seconds:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def race(contestants: Mapping[Name, Run], rounds: int = 5) -> dict[Name, float]:
+def race(
+    contestants: Mapping[Name, Run], rounds: int = 5, round_seconds: float = _ROUND_SECONDS
+) -> dict[Name, float]:
     """Each contestant's milliseconds: the median call of its best round, taking rounds in turn.
 
     One that is over twice as slow as another way of running the same thing sits out later rounds.
     Ways of running one thing have names `(thing, way)`.
     """
-    best = {name: _median_seconds(run) for name, run in contestants.items()}
+    best = {name: _median_seconds(run, round_seconds) for name, run in contestants.items()}
     for _ in range(rounds - 1):
         for name, run in contestants.items():
             ways = [t for other, t in best.items() if _thing(other) == _thing(name)]
             if best[name] <= 2 * min(ways):
-                best[name] = min(best[name], _median_seconds(run))
+                best[name] = min(best[name], _median_seconds(run, round_seconds))
     return {name: 1e3 * seconds for name, seconds in best.items()}
 
 

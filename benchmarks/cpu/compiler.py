@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +20,7 @@ import numpy as np
 from benchmarks import cell_zoo, timing
 from benchmarks.contestant import Apply, by_unroll, gradient_of
 from benchmarks.cpu import agreement, hoisted_zoo, tuned_scan
-from benchmarks.cpu.tuned_scan import PLAIN, Form
+from benchmarks.cpu.tuned_scan import HOISTED, PLAIN, Form
 
 SHAPES = ((4, 400, 16, 32), (64, 64, 64, 128), (32, 100, 64, 256))  # Rows, steps, inputs, units.
 # So narrow a scan is mostly the loop's overhead, which flatters us. Means are also given without.
@@ -58,8 +59,17 @@ def _compare(
 ) -> Record:
     """The `FIGURES`, the times behind them, and how far each result is from the plain scan's."""
     plain, compiled = _compile(scan_in(PLAIN), arguments), _compile(ours, arguments)
+    params, *steps = arguments
+    longer = [jax.ShapeDtypeStruct((10 * len(a), *a.shape[1:]), a.dtype) for a in steps]
+    with ThreadPoolExecutor(2) as pool:  # These two compile times are not reported.
+        hoisted, for_longer = pool.map(
+            _compile, [scan_in(HOISTED), ours], [arguments, [params, *longer]]
+        )
     form, tried = tuned_scan.trial(
-        plain.run, lambda form: _compile(scan_in(form), arguments).run, thorough=options.thorough
+        plain.run,
+        hoisted.run,
+        lambda form: _compile(scan_in(form), arguments).run,
+        thorough=options.thorough,
     )
     reference = plain.run()
     differences = {
@@ -67,17 +77,15 @@ def _compare(
         for name, run in [("ours", compiled.run), *tried.items()]
     }
     contestants = {"ours": compiled.run, "plain": plain.run, "tuned": tried[form]}
-    times = timing.race(contestants, options.rounds)
+    times = timing.race(contestants, options.rounds, round_seconds=0.05)
     if times["plain"] <= times["tuned"]:
         form, times["tuned"] = PLAIN, times["plain"]
-    params, *steps = arguments
-    longer = [jax.ShapeDtypeStruct((10 * len(a), *a.shape[1:]), a.dtype) for a in steps]
     return {
         "over_plain": times["plain"] / times["ours"],
         "over_tuned": times["tuned"] / times["ours"],
         "memory": compiled.memory / plain.memory,
         "compiling": compiled.compile_seconds / plain.compile_seconds,
-        "growth": _compile(ours, [params, *longer]).memory / compiled.memory,
+        "growth": for_longer.memory / compiled.memory,
         "tuned_form": str(form),
         "milliseconds": times,
         "differences": differences,

@@ -27,17 +27,17 @@ PLAIN, HOISTED = Form(hoisted=False), Form(hoisted=True)
 
 
 def trial(
-    plain: Run, compile_form: Callable[[Form], Run], *, thorough: bool
+    plain: Run, hoisted: Run, compile_form: Callable[[Form], Run], *, thorough: bool
 ) -> tuple[Form, dict[Form, Run]]:
     """The fastest form besides the plain one, and all that were tried.
 
     Compiling takes most of the time. So only the faster of the plain and the hoisted form is
     unrolled, unless the trial is `thorough`.
     """
-    race = functools.partial(timing.race, rounds=3 if thorough else 1)
-    runs = {HOISTED: compile_form(HOISTED)}
+    race = functools.partial(timing.race, rounds=5 if thorough else 1, round_seconds=0.03)
+    runs = {HOISTED: hoisted}
     if thorough:
-        forms = [Form(hoisted, factor) for hoisted in (False, True) for factor in THOROUGH_FACTORS]
+        forms = [Form(form.hoisted, n) for form in (PLAIN, HOISTED) for n in THOROUGH_FACTORS]
     else:
         faster = _fastest(race({PLAIN: plain, **runs}))
         forms = [Form(faster.hoisted, factor) for factor in FACTORS]

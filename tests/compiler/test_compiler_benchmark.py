@@ -21,7 +21,7 @@ with pytest.MonkeyPatch.context() as patch:
 def run(monkeypatch, tmp_path):
     """Runs the program on a tiny case, with made-up times."""
     times = {"ours": 1.0, "plain": 6.0, "tuned": 2.0}
-    monkeypatch.setattr(timing, "race", lambda runs, rounds: {n: times.get(n, 1.0) for n in runs})
+    monkeypatch.setattr(timing, "race", lambda runs, *_, **__: {n: times.get(n, 1.0) for n in runs})
     monkeypatch.setattr(tuned_scan, "FACTORS", (2,))
     arguments = f"compiler --cells oscillator --shape 2 4 3 4 --json {tmp_path / 'figures'}"
     monkeypatch.setattr(sys, "argv", arguments.split())
