@@ -51,8 +51,8 @@ def load_all(
         >>> from jax_rnn import convert
         >>> def cell(rows):
         ...     return {"weight_ih": np.ones((rows, 3), "f"), "weight_hh": np.ones((rows, 4), "f")}
-        >>> rnns = convert.load_all({"encoder": cell(16), "decoder": cell(12)})
-        >>> {name: type(spec).__name__ for name, (spec, params) in rnns.items()}
+        >>> found = convert.load_all({"encoder": cell(16), "decoder": cell(12)})
+        >>> {name: type(spec).__name__ for name, (spec, params) in found.items()}
         {'encoder': 'LSTMSpec', 'decoder': 'GRUSpec'}
     """
     return convert_all(_contents(source, spec_options), spec_options)
