@@ -10,6 +10,7 @@ That a kernel which cannot allocate raises is among the quick tests.
 """
 
 import argparse
+import collections
 import os
 import random
 import subprocess
@@ -96,19 +97,18 @@ def check_cells(count: int, seed: int) -> str:
 def check_functions() -> str:
     """Reports every case that differs, since a new JAX may change several at once."""
     jax.config.update("jax_disable_most_optimizations", True)
-    cases, compiled, failed = list(function_sweep.distinct_cases(function_sweep.names())), 0, 0
+    cases = list(function_sweep.distinct_cases(function_sweep.names()))
+    cells, failed = collections.Counter[str](), 0
     for case in cases:
         try:
-            compiled += function_sweep.check(case)
+            cells += function_sweep.check(case)
         except Exception:
             traceback.print_exc(limit=0)
             failed += 1
         jax.clear_caches()
     if failed:
         sys.exit(f"functions: {failed} of {len(cases):,} calls differ on JAX {jax.__version__}")
-    return (
-        f"{len(cases):,} calls agree on JAX {jax.__version__}; {compiled:,} of their cells compile"
-    )
+    return f"{len(cases):,} calls agree on JAX {jax.__version__}; their cells were {dict(cells)}"
 
 
 def check_cases(count: int, seed: int) -> str:

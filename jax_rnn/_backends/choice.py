@@ -1,7 +1,7 @@
 """Which backend runs a call on each platform, and why."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -10,20 +10,21 @@ from jax.extend import backend
 from jax_rnn._backends import table
 from jax_rnn._backends.layer_kernel import LayerKernel
 from jax_rnn._base.types import Implementation
-from jax_rnn._compiler.emitter import Emitter, Unsupported
+from jax_rnn._compiler.emitter import Compiled, Emitter, Unsupported
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.loop import Arrays, Loop, RunLoop
 from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
 
-Line: TypeAlias = Callable[[], str]  # Only `explain` pays for putting it together.
+Explain: TypeAlias = Callable[[bool], str]  # Given `verbose`. Only `explain` pays for the text.
 
 
 class Route(NamedTuple):
-    """A hand-written kernel that serves the call, or else an emitter to try, or else the scan."""
+    """A hand-written kernel that serves the call, or else the emitters to try before the scan."""
 
     kernel: LayerKernel | None = None
-    emitter: Emitter | None = None
+    emitters: tuple[Emitter, ...] = ()
     reasons: tuple[str, ...] = ()  # Why nothing earlier serves it.
+    platform: str | None = None
 
 
 def check_implementation(implementation: object, *others: str) -> None:
@@ -67,20 +68,21 @@ def route(implementation: Implementation, call: Call | None, platform: str, *, w
                 warn_once(part.name, reason)
         return reason is None
 
+    emitters = []
     for each in candidates:
         if each.KERNEL is not None and (call is not None or each.EMITTER is None):
             if reason := _refusal(each.KERNEL, call):
                 reasons.append(reason)
-            elif is_available(each.KERNEL):
+            elif not emitters and is_available(each.KERNEL):
                 return Route(each.KERNEL)
         if each.EMITTER is not None and is_available(each.EMITTER):
-            return Route(None, each.EMITTER, tuple(reasons))
-    if implementation is not None:
+            emitters.append(each.EMITTER)
+    if implementation is not None and not emitters:
         raise cannot_run(implementation, _listed(reasons))
-    return Route(reasons=tuple(reasons))
+    return Route(None, tuple(emitters), tuple(reasons), platform)
 
 
-def _listed(reasons: list[str] | tuple[str, ...]) -> str:
+def _listed(reasons: Sequence[str]) -> str:
     return "; and ".join(dict.fromkeys(reasons))
 
 
@@ -96,24 +98,34 @@ def _refusal(kernel: LayerKernel, call: Call | None) -> str | None:
     return kernel.refusal(call)
 
 
-def compile_loop(way: Route, traced: Loop, arrays: Arrays) -> tuple[RunLoop | None, Line]:
-    """The compiled loop, or None for the scan, and what `explain` says."""
-    named, (_, emitter, reasons) = traced.settings.implementation, way
-    if emitter is None:
-        return None, functools.partial(scan_line, reasons)
-    try:
-        compiled = emitter.compile(traced, arrays, None)
-    except Unsupported as error:
-        if named:
-            raise cannot_run(named, _listed((*reasons, str(error)))) from None
-        return None, functools.partial(scan_line, (*reasons, str(error)))
-    if compiled.slower and not named:
-        return None, functools.partial(scan_line, (*reasons, compiled.slower))
+def compile_loop(way: Route, loop: Loop, arrays: Arrays) -> tuple[RunLoop | None, Explain]:
+    """The loop from the first emitter that takes it, or None for the scan, and why."""
+    named, reasons = loop.settings.implementation, list(way.reasons)
+    for emitter in way.emitters:
+        try:
+            compiled = emitter.compile(loop, arrays, way.platform)
+        except Unsupported as error:
+            reasons.append(str(error))
+            if named:
+                raise cannot_run(named, _listed(reasons)) from None
+            if error.by_this_emitter:
+                continue
+            break
+        if compiled.slower and not named:
+            reasons.append(compiled.slower)
+            break
+        return compiled.run, functools.partial(_compiled_text, emitter, compiled, reasons)
+    return None, lambda verbose: scan_line(reasons)
+
+
+def _compiled_text(emitter: Emitter, compiled: Compiled, reasons: list[str], verbose: bool) -> str:
     why = f", because {_listed(reasons)}" if reasons else ""
-    return compiled.run, lambda: f"{emitter.name}: {compiled.describe()}{why}"
+    line = f"{emitter.name}: {compiled.describe()}{why}"
+    return f"{line}\n\n{compiled.listing()}".rstrip() if verbose else line
 
 
-def scan_line(reasons: tuple[str, ...]) -> str:
+def scan_line(reasons: Sequence[str]) -> str:
+    """What `explain` says of the scan."""
     return f"xla: the scan, because {_listed(reasons)}" if reasons else "xla: the scan, as asked"
 
 
@@ -126,10 +138,13 @@ def route_for(implementation: Implementation, call: Call | None, array: object) 
     clients = backend.backends().items()
     platform = next((name for name, client in clients if client is device.client), device.platform)
     way = route(implementation, call, platform, warn=False)
-    part = way.kernel or way.emitter
+    part = way.kernel or next(iter(way.emitters), None)
     reason = None if part is None else wrong_platform(part.platform, platform)
     if way.kernel is not None and call is not None and reason is None:
         reason = way.kernel.distrust(call, way.kernel.operand_types(call))
-    if reason and implementation:
+    if reason is None:
+        return way
+    if implementation is not None:
         raise cannot_run(implementation, reason)
-    return Route(reasons=(reason,)) if reason else way
+    successor = way.kernel.successor if way.kernel else None
+    return Route(None, (successor,) if successor else (), (reason,), platform)

@@ -17,7 +17,8 @@ NAMES = random.Random(jax.__version__).sample(function_sweep.names(), 200)
 def test_a_drawn_function_gives_the_scans_results(seed):
     names = NAMES[seed::12]
     cases = next(filter(None, (list(function_sweep.cases_of(name)) for name in names)))
-    function_sweep.check(random.Random(seed).choice(cases)[0])
+    random.Random(seed).shuffle(cases)
+    assert any(function_sweep.check(case).keys() - {"unstable"} for case, _ in cases)
 
 
 def test_every_parameter_of_a_translated_primitive_has_been_judged():

@@ -3,6 +3,7 @@
 The grammar of `cell_fuzz` holds what the compiler was built for. This holds what it was not.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -310,7 +311,7 @@ def _hand_written(cell, h, xs, seq_lengths):
 
 
 def check(case):
-    """Holds the default and `"hoisted"` to the scan. Returns how many cells were compiled."""
+    """Holds the default and `"hoisted"` to the scan. Returns a `Counter` of what the default was."""
     rng = np.random.default_rng(zlib.crc32(str(case).encode()))
 
     def draw():
@@ -333,55 +334,69 @@ def check(case):
                 found["grad"] = values, pull_back(cotangents)
             return found
 
-        return functools.partial(jax.jit(all_modes), arrays)
+        return jax.jit(all_modes)
 
-    compiled = 0
+    outcomes, is_half = collections.Counter(), "f16[" in str(jaxpr_of(case))
+    tolerances = TOLERANCES["float16" if is_half else "float32"]
     with warnings.catch_warnings(action="ignore"), jax.default_matmul_precision("highest"):
         _check_rows_apart(case, arrays[0])
         for on_carry in (True, False):
-            modes, domain, expected = _reference(
-                functools.partial(outcome, _hand_written, on_carry)
+            modes, scan = _with_its_derivatives(
+                functools.partial(outcome, _hand_written, on_carry), arrays
             )
+            domain = _stable_domain(scan, arrays, tolerances[0], rng)
+            if domain is None:
+                outcomes["unstable"] += 1
+                continue
             cell = _cell(case, on_carry, arrays[0], np.float32(domain))
-            is_compiled = jax_rnn.explain_unroll(cell, *arrays[1:]).startswith("cpu")
-            compiled += is_compiled
-            for name in (None, "hoisted")[: 1 + is_compiled]:
-                run = functools.partial(jax_rnn.unroll, implementation=name)
+            default = jax_rnn.explain_unroll(cell, *arrays[1:]).partition(":")[0]
+            outcomes[default] += 1
+            for name in [None, "hoisted"] if default == "cpu" else [None]:
+                run = outcome(
+                    functools.partial(jax_rnn.unroll, implementation=name), on_carry, modes
+                )
                 try:
-                    _compare(outcome(run, on_carry, modes)(domain), expected)
+                    _compare(run(arrays, domain), scan(arrays, domain), tolerances)
                 except Exception as error:
                     error.add_note(f"{case}, {on_carry=}, implementation={name}")
                     raise
-    return compiled
+    return outcomes
 
 
-def _reference(outcome):
-    """The derivatives that the scan has, a domain, and the scan's results there."""
-    for modes in (["jvp", "grad"], ["jvp"], []):
-        run = outcome(modes)
-        try:
-            domain = min(DOMAINS, key=functools.partial(_instability, run))
-            return modes, domain, run(domain)
-        except (NotImplementedError, TypeError, ValueError):
-            if not modes:
-                raise
+def _with_its_derivatives(outcome, arrays):
+    """The modes in which JAX can differentiate the scan, and the scan in those."""
+    for modes in (["jvp", "grad"], ["jvp"]):
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+            (scan := outcome(modes))(arrays, DOMAINS[0])
+            return modes, scan
+    return [], outcome([])
 
 
-def _instability(run, domain):
-    """How far one rounding moves the results, if that is enough to matter."""
-    nudged = domain[0], domain[1] * (1 + 2**-23)
-    pairs = zip(*(jax.tree.leaves(run(each)) for each in (domain, nudged)), strict=True)
-    change = np.max([np.abs(a - b).max() / max(1, np.abs(a).max()) for a, b in pairs])
-    return max(np.nan_to_num(change, nan=np.inf), TOLERANCES["float32"][0] / 4)
+def _stable_domain(scan, arrays, tolerance, rng):
+    """One on which rounding the arguments barely moves the scan, and if it can be, all is finite.
+
+    Without one, the scan defines no result to that tolerance.
+    """
+    stable = []
+    for domain in DOMAINS:
+        expected = scan(arrays, domain)
+        with contextlib.suppress(AssertionError):
+            for _ in range(6):
+                nudged = [a * np.float32(1 + rng.normal(0, 2**-23, a.shape)) for a in arrays]
+                _compare(scan(tuple(nudged), domain), expected, (tolerance / 2, 2 * tolerance))
+            if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected)):
+                return domain
+            stable.append(domain)
+    return next(iter(stable), None)
 
 
-def _compare(got, expected):
+def _compare(got, expected, tolerances):
     """Wherever the scan's result is finite."""
     for mode, wanted in expected.items():
-        tolerance = TOLERANCES["float32"][mode != "values"]
         for ours, theirs in zip(*map(jax.tree.leaves, (got[mode], wanted)), strict=True):
             finite = np.isfinite(theirs)
-            assert_close(np.where(finite, ours, 0), np.where(finite, theirs, 0), tolerance)
+            pair = np.where(finite, ours, 0), np.where(finite, theirs, 0)
+            assert_close(*pair, tolerances[mode != "values"])
 
 
 def _check_rows_apart(case, pair):

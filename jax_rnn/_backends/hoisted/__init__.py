@@ -4,6 +4,6 @@ from jax_rnn._backends.hoisted.scan import HoistedScan
 from jax_rnn._compiler.compiled_loop import Compiler
 
 NAME = "hoisted"
-DEFAULT_ON = ("cuda", "rocm")
+DEFAULT_ON = ("cpu", "cuda", "rocm")
 KERNEL = None
 EMITTER = Compiler(HoistedScan)
