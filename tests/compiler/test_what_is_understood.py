@@ -8,6 +8,7 @@ from jax import lax
 from own_scan import H, W, X, assert_like_scan, gradient_of, twice
 
 import jax_rnn
+from jax_rnn._compiler.front import understood
 
 EDGES = W > 0.3
 DECLINED = {
@@ -34,8 +35,6 @@ def test_what_is_not_understood_is_named_and_runs_as_the_scan(cause):
 
 
 def test_an_unknown_parameter_is_not_ignored(monkeypatch):
-    from jax_rnn._compiler.front import understood
-
     monkeypatch.setitem(understood.PARAMETERS, "integer_pow", {})
     line = jax_rnn.explain_unroll(lambda h, x: twice(jnp.tanh(h @ W + x) ** 3), H, X)
     assert line.startswith("xla") and "`integer_pow`" in line and "`y`" in line
