@@ -8,10 +8,8 @@ import jax
 
 from jax_rnn._cells import cell_of, gru, lstm
 from jax_rnn._cells.checks import as_cell_params, as_vectors, check_kind, check_step
-from jax_rnn._cells.gated import Wiring
 from jax_rnn._cells.gru import GRUGates
 from jax_rnn._cells.lstm import LSTMGates
-from jax_rnn._cells.protocol import plain_linear
 from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec
 
@@ -92,7 +90,7 @@ def gru_gates(spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array
     check_kind(spec, GRUSpec)
     from_x = as_vectors("from_x", from_x, 3 * spec.hidden_size)
     h = as_vectors("h", h, spec.hidden_size, from_x.shape[:-1])
-    return gru.wire_gates(spec, Wiring(as_cell_params(spec, params), plain_linear))(h, from_x)
+    return gru.gates(spec, as_cell_params(spec, params), h, from_x)
 
 
 def gru_step(

@@ -15,7 +15,9 @@ from jax_rnn._checks.arrays import as_features, as_flags, as_key, as_lengths, is
 from jax_rnn._checks.named import named_like
 from jax_rnn._checks.scalars import as_flag, as_interval
 from jax_rnn._checks.trees import as_reset_carry
-from jax_rnn._engine.call import Arguments, Call, Options
+from jax_rnn._engine.call import Arguments, Call
+from jax_rnn._engine.settings import Settings
+from jax_rnn._engine.wrappers import ByWrapper, Wrapper
 from jax_rnn._params import Carry
 from jax_rnn._spec import Spec, check_spec
 from jax_rnn._weights.flat import check_flat, is_flat
@@ -206,8 +208,8 @@ def check_call(
     dropout_key: jax.Array | None,
     checkpoint_every: int | None,
     implementation: Implementation,
-    options: Options = Options(),  # noqa: B008  It is frozen.
-    norms: PyTree = None,
+    wrappers: tuple[Wrapper, ...] = (),
+    wrapper_weights: tuple[ByWrapper, ...] = (),
     product_dtype: DTypeLike | None = None,
 ) -> tuple[Call, Arguments]:
     """Checks the arguments of `rnn`, and sorts them into what is static and what is not."""
@@ -230,14 +232,15 @@ def check_call(
     leading = x.shape[:-1]
     steps, batch_shape = (leading[0], leading[1:]) if time_major else (leading[-1], leading[:-1])
     state = None if carry is None else check_carry(spec, carry, batch_shape)
-    dtype = _promote(np.zeros((), weights[0].layout.param_dtype) if packed else weights, x, norms)
+    typed_weights = np.zeros((), weights[0].layout.param_dtype) if packed else weights
+    dtype = _promote(typed_weights, x, wrapper_weights)
     state_dtype = _promote(np.zeros((), dtype), np.float32(0), state)
     fresh, resets_partly = None, False
     if reset_carry is not None:
         types = state or jax.eval_shape(lambda: zero_carry(spec, batch_shape, state_dtype))
-        given = tuple(check_cell_count("reset_carry", reset_carry, spec, "zero_carry"))
+        entries = tuple(check_cell_count("reset_carry", reset_carry, spec, "zero_carry"))
         names = (f"reset_carry[{index}]" for index in range(spec.num_cells))
-        fresh = as_reset_carry(tuple(map(named_like, names, given, types)), types)
+        fresh = as_reset_carry(tuple(map(named_like, names, entries, types)), types)
         resets_partly = len(jax.tree.leaves(fresh)) < len(jax.tree.leaves(types))
     key = None if dropout_key is None else as_key("dropout_key", dropout_key)
     arguments = Arguments(
@@ -249,25 +252,29 @@ def check_call(
         resets=as_flags("resets", resets, leading),
         reset_carry=None if resets is None else fresh,
         dropout_key=key,
-        norms=norms,
+        wrapper_weights=wrapper_weights,
+    )
+    settings = Settings(
+        batch_shape=batch_shape,
+        steps=steps,
+        time_major=time_major,
+        reverse=spec.reverse,
+        checkpoint_every=as_interval(checkpoint_every),
+        precision=jax.default_matmul_precision.value,
+        product_dtype=check_product_dtype(product_dtype, weights),
+        implementation=implementation,
     )
     call = Call(
         spec=spec,
-        batch_shape=batch_shape,
-        steps=steps,
+        settings=settings,
         dtype=dtype,
         state_dtype=state_dtype,
         has_lengths=seq_lengths is not None,
         has_mask=mask is not None,
         has_resets=resets is not None,
-        time_major=time_major,
-        checkpoint_every=as_interval(checkpoint_every),
-        precision=jax.default_matmul_precision.value,
-        implementation=implementation,
-        options=options,
         resets_partly=resets_partly and resets is not None,
-        product_dtype=check_product_dtype(product_dtype, weights),
         is_packed=packed,
+        wrappers=wrappers,
     )
     return call, without_derivatives(arguments) if packed else arguments
 

@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from jax_rnn._api.pack import check_product_dtype
 from jax_rnn._backends import choice
 from jax_rnn._base import compat, tracing
-from jax_rnn._base.rounding import Narrow
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
 from jax_rnn._base.watch import call_watched
 from jax_rnn._cells.rounded import call_rounded
@@ -98,16 +97,16 @@ def unroll(
         >>> jax_rnn.unroll(running_sum, jnp.zeros(1), x, resets=[[0, 0, 1, 0]])[1].tolist()
         [[1.0, 3.0, 3.0, 7.0]]
     """
-    layout, step, given = _check(
+    settings, step, arguments = _check(
         cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
         reverse, checkpoint_every, key, length, padding_value, product_dtype, implementation,
     )  # fmt: skip
     if compat.is_on("jax_disable_jit") and implementation in (None, "xla"):
-        return _run_untraced(layout, step, given)
-    traced, given = _trace(layout, step, given, implementation)
-    program = _Program(layout, traced, tuple(choice.routes(implementation, None).items()))
+        return _run_untraced(settings, step, arguments)
+    traced, arguments = _trace(settings, step, arguments)
+    program = _Program(traced, step.is_timed, tuple(choice.routes(implementation, None).items()))
     run = tracing.compiled(program) if traced.cell.can_be_kept else program
-    return with_nan_results((given.mask, given.resets), layout.time_axis, run(given))
+    return with_nan_results((arguments.mask, arguments.resets), settings.time_axis, run(arguments))
 
 
 def explain_unroll(
@@ -142,22 +141,23 @@ def explain_unroll(
         >>> jax_rnn.explain_unroll(cell, jnp.zeros((2, 3)), jnp.ones((2, 5, 3))).split(",")[0]
         'xla: the scan'
     """
-    layout, step, given = _check(
+    settings, step, arguments = _check(
         cell, carry, inputs, seq_lengths, mask, resets, reset_carry, batch_ndim, time_major,
         reverse, checkpoint_every, key, length, padding_value, product_dtype, implementation,
     )  # fmt: skip
     way = choice.route_for(implementation, None, next(iter(jax.tree.leaves((inputs, carry))), None))
-    traced, given = _trace(layout, step, given, implementation)
+    traced, arguments = _trace(settings, step, arguments)
     lines = []
 
-    def describe(given: _Given) -> None:
-        lines.append(choice.compile_loop(way, traced, layout.arrays(traced, given))[1]())
+    def describe(arguments: _Arguments) -> None:
+        arrays = _loop_arrays(traced, step.is_timed, arguments)
+        lines.append(choice.compile_loop(way, traced, arrays)[1]())
 
-    jax.eval_shape(describe, given)
+    jax.eval_shape(describe, arguments)
     return lines[0]
 
 
-class _Given(NamedTuple):
+class _Arguments(NamedTuple):
     """The checked arrays, in the user's layout."""
 
     carry: PyTree
@@ -169,81 +169,76 @@ class _Given(NamedTuple):
     constants: list[jax.Array]  # What the cell closes over, once it has been traced.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    batch_shape: Shape
-    steps: int
-    time_axis: int
-    reverse: bool
-    checkpoint_every: int | None
+class _Step(NamedTuple):
+    """The user's cell, as the time loop calls it."""
+
+    function: time.TimedStep
     is_timed: bool  # Whether the loop needs the steps' numbers.
-    product_dtype: Narrow | None
 
-    def steps_of(self, given: _Given) -> Steps:
-        axis = len(self.batch_shape)
-        timed = given.inputs, *as_booleans((given.mask, given.resets))
-        inputs, mask, resets = time.move_axis(timed, self.time_axis, axis)
-        real = time.real_steps(given.lengths, mask, self.steps)
-        restart = None if resets is None else time.restarts(resets, real, reverse=self.reverse)
-        shape = (1,) * axis + (self.steps,)
-        numbers = lax.broadcasted_iota(jnp.int32, shape, axis) if self.is_timed else None
-        return Steps(inputs, real, restart, numbers)
 
-    def arrays(self, traced: Loop, given: _Given) -> Arrays:
-        arrays = Arrays(given.constants, given.carry, self.steps_of(given), given.rules)
-        return loop.with_stand_ins(traced, arrays)
+def _steps_of(settings: Settings, is_timed: bool, arguments: _Arguments) -> Steps:
+    axis = len(settings.batch_shape)
+    timed = arguments.inputs, *as_booleans((arguments.mask, arguments.resets))
+    inputs, mask, resets = time.move_axis(timed, settings.time_axis, axis)
+    real = time.real_steps(arguments.lengths, mask, settings.steps)
+    restart = None if resets is None else time.restarts(resets, real, reverse=settings.reverse)
+    shape = (1,) * axis + (settings.steps,)
+    numbers = lax.broadcasted_iota(jnp.int32, shape, axis) if is_timed else None
+    return Steps(inputs, real, restart, numbers)
+
+
+def _loop_arrays(traced: Loop, is_timed: bool, arguments: _Arguments) -> Arrays:
+    steps = _steps_of(traced.settings, is_timed, arguments)
+    arrays = Arrays(arguments.constants, arguments.carry, steps, arguments.rules)
+    return loop.with_stand_ins(traced, arrays)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
     """A whole call as a function of its arrays. An equal one need not be compiled again."""
 
-    layout: _Layout
     traced: Loop
+    is_timed: bool
     routes: tuple[tuple[str, choice.Route], ...]
 
-    def __call__(self, given: _Given) -> tuple[PyTree, PyTree]:
-        layout, arrays = self.layout, self.layout.arrays(self.traced, given)
+    def __call__(self, arguments: _Arguments) -> tuple[PyTree, PyTree]:
+        settings = self.traced.settings
+        arrays = _loop_arrays(self.traced, self.is_timed, arguments)
         scan = functools.partial(loop.scan, self.traced)
         runs = {
             p: choice.compile_loop(way, self.traced, arrays)[0] or scan for p, way in self.routes
         }
 
         def run(whole: loop.RunLoop, arrays: Arrays) -> tuple[PyTree, PyTree]:
-            size = layout.checkpoint_every
+            size = settings.checkpoint_every
             return loop.in_chunks(whole, self.traced, arrays, size=size, recompute=True)
 
         final, outputs = on_each_platform(runs, run, arrays)
-        return final, time.move_axis(outputs, len(layout.batch_shape), layout.time_axis)
+        return final, time.move_axis(outputs, len(settings.batch_shape), settings.time_axis)
 
 
-def _run_untraced(layout: _Layout, step: time.TimedStep, given: _Given) -> tuple[PyTree, PyTree]:
+def _run_untraced(settings: Settings, step: _Step, arguments: _Arguments) -> tuple[PyTree, PyTree]:
     """Under `jax.disable_jit`, where the cell is to see numbers."""
-    axis, steps, rules = len(layout.batch_shape), layout.steps_of(given), given.rules
+    axis, rules = len(settings.batch_shape), arguments.rules
+    steps = _steps_of(settings, step.is_timed, arguments)
     if steps.real is not None and compat.is_transforming():
         # A cell that branches on its numbers cannot be traced, and then is shown zeros.
         with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            traced, given = _trace(layout, step, given, None)
-            rules = layout.arrays(traced, given).rules
+            traced, arguments = _trace(settings, step, arguments)
+            rules = _loop_arrays(traced, step.is_timed, arguments).rules
     final, outputs = time.scan_steps(
-        step, given.carry, steps, rules, reverse=layout.reverse, axis=axis
+        step.function, arguments.carry, steps, rules, reverse=settings.reverse, axis=axis
     )
-    results = final, time.move_axis(outputs, axis, layout.time_axis)
-    return with_nan_results((given.mask, given.resets), layout.time_axis, results)
+    results = final, time.move_axis(outputs, axis, settings.time_axis)
+    return with_nan_results((arguments.mask, arguments.resets), settings.time_axis, results)
 
 
-def _trace(
-    layout: _Layout, step: time.TimedStep, given: _Given, implementation: Implementation
-) -> tuple[Loop, _Given]:
-    carry = loop.as_loop_carry(given.carry, given._replace(rules=Rules()))
-    cell, constants = loop.trace_cell(step, carry, given.inputs, layout.time_axis, layout.is_timed)
-    settings = Settings(
-        layout.batch_shape, layout.steps, layout.time_axis == 0, layout.reverse,
-        layout.checkpoint_every, jax.default_matmul_precision.value, layout.product_dtype,
-        implementation,
-    )  # fmt: skip
-    traced = Loop(cell, settings)
-    return traced, given._replace(carry=carry, constants=constants)
+def _trace(settings: Settings, step: _Step, arguments: _Arguments) -> tuple[Loop, _Arguments]:
+    carry = loop.as_loop_carry(arguments.carry, arguments._replace(rules=Rules()))
+    cell, constants = loop.trace_cell(
+        step.function, carry, arguments.inputs, settings.time_axis, step.is_timed
+    )
+    return Loop(cell, settings), arguments._replace(carry=carry, constants=constants)
 
 
 def _check(
@@ -263,7 +258,7 @@ def _check(
     padding_value: PyTree,
     product_dtype: DTypeLike | None,
     implementation: Implementation,
-) -> tuple[_Layout, time.TimedStep, _Given]:
+) -> tuple[Settings, _Step, _Arguments]:
     if not callable(cell):
         raise TypeError(f"`cell` must be a function (carry, x) -> (carry, y), but got {cell!r}.")
     choice.check_implementation(implementation)
@@ -275,7 +270,7 @@ def _check(
     check_batch_axes("inputs", inputs, leading, _ADVICE)
     check_batch_axes("carry", carry, batch_shape, _ADVICE)
     fresh = None if reset_carry is None else as_reset_carry(reset_carry, carry)
-    given = _Given(
+    arguments = _Arguments(
         carry,
         inputs,
         as_lengths(seq_lengths, batch_shape, steps),
@@ -294,11 +289,19 @@ def _check(
         check_batch_axes("y", y, batch_shape, "Each output of `cell` needs the batch axes first.")
         return new, y
 
+    settings = Settings(
+        batch_shape=batch_shape,
+        steps=steps,
+        time_major=time_axis == 0,
+        reverse=as_flag("reverse", reverse),
+        checkpoint_every=as_interval(checkpoint_every),
+        precision=jax.default_matmul_precision.value,
+        product_dtype=check_product_dtype(product_dtype),
+        implementation=implementation,
+    )
+    function = functools.partial(call_rounded, step) if settings.product_dtype else step
     is_timed = bool(key) or not jax.tree.leaves(inputs)
-    reverse, every = as_flag("reverse", reverse), as_interval(checkpoint_every)
-    narrow = check_product_dtype(product_dtype)
-    layout = _Layout(batch_shape, steps, time_axis, reverse, every, is_timed, narrow)
-    return layout, functools.partial(call_rounded, step) if narrow else step, given
+    return settings, _Step(function, is_timed), arguments
 
 
 def _leading_shape(

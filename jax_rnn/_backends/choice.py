@@ -87,10 +87,11 @@ def _listed(reasons: list[str] | tuple[str, ...]) -> str:
 def _refusal(kernel: LayerKernel, call: Call | None) -> str | None:
     if call is None:
         return f'the "{kernel.name}" kernel runs only the built-in cells'
-    if any(map(jax.export.is_symbolic_dim, (*call.batch_shape, call.steps))):
+    if any(map(jax.export.is_symbolic_dim, (*call.settings.batch_shape, call.settings.steps))):
         return "it takes no symbolic sizes"
-    if options := call.options.inside_the_loop():
-        return f"the hand-written kernel has no `{options[0]}`"
+    for wrapper in call.wrappers:
+        if wrapper.acts_in_the_loop:
+            return f"the hand-written kernel has no `{wrapper.name}`"
     if call.resets_partly:
         return "the hand-written kernel resets all of the carry"
     return kernel.refusal(call)

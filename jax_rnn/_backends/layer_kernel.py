@@ -1,6 +1,7 @@
 """What a backend must provide to run whole layers of the cells that it knows."""
 
 import abc
+import dataclasses
 import math
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax_rnn._backends import xla
 from jax_rnn._base.rows import at_least_float32
 from jax_rnn._base.types import PyTree
-from jax_rnn._cells.protocol import cast_floats
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._engine import layers
 from jax_rnn._engine.call import Call
 from jax_rnn._engine.layers import Cells, Outputs, Runner, Timed
@@ -66,18 +67,19 @@ class LayerKernel(Kernel[Call]):
     ) -> tuple[Carry, Outputs]:
         weights, fixed = self.pack(call.spec, cells.params), cells.reset_carry or None
         operands = Operands(weights, timed.inputs, carry, timed.mask, timed.restarts, fixed)
-        final, outputs = autodiff.run(self, call, operands, call.time_major)
+        final, outputs = autodiff.run(self, call, operands, call.settings.time_major)
         return final, Outputs(outputs)
 
     def define(self, call: Call, operands: Operands) -> Results:
-        given = operands.inputs.dtype
-        wide = at_least_float32(given)
+        call = dataclasses.replace(call, wrappers=())  # They have acted outside the kernel.
+        dtype = operands.inputs.dtype
+        wide = at_least_float32(dtype)
         weights, inputs, carry, mask, restarts, fixed = cast_floats(operands, wide)
         cells = Cells(self.unpack(call.spec, weights), fixed or ())
         final, outputs = layers.layer_by_layer(
-            xla.run_layer, (), call, cells, carry, Timed(inputs, mask, restarts)
+            xla.run_layer, call, cells, carry, Timed(inputs, mask, restarts)
         )
-        return cast_floats(Results(final, outputs.y), given)
+        return cast_floats(Results(final, outputs.y), dtype)
 
     def output_types(self, call: Call, operands: Operands) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((call.spec.output_size,), operands.inputs.dtype)
@@ -85,8 +87,9 @@ class LayerKernel(Kernel[Call]):
     def operand_types(self, call: Call) -> Operands:
         """The types of its operands for a whole call, which `explain` shows to `distrust`."""
         spec, dtype = call.spec, self.compute_dtype(call)
-        rows = (1, max(1, math.prod(call.batch_shape)))
-        steps = (*rows, max(1, min(call.steps, self.max_steps or call.steps)))
+        rows = (1, max(1, math.prod(call.settings.batch_shape)))
+        length = call.settings.steps
+        steps = (*rows, max(1, min(length, self.max_steps or length)))
 
         def operands() -> Operands:
             weights = self.pack(spec, jnp.zeros(params_size(spec), dtype))

@@ -1,5 +1,6 @@
 """Runs a stack of layers on the backends that `choice` picks."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -11,13 +12,14 @@ from jax_rnn._backends.choice import Line, Route, compile_loop, route_for, route
 from jax_rnn._base import tracing
 from jax_rnn._base.types import PyTree
 from jax_rnn._base.watch import call_watched
-from jax_rnn._cells.protocol import cast_floats, cell_of
+from jax_rnn._cells import cell_of
+from jax_rnn._cells.shapes import cell_param_types
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._engine import layers, loop, stack
 from jax_rnn._engine.call import Arguments, Call
 from jax_rnn._engine.layers import Runner
 from jax_rnn._engine.loop import Arrays, Loop
-from jax_rnn._engine.settings import Settings
-from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._engine.time import Rules, Steps, TimedStep
 from jax_rnn._spec import cell_input_sizes
 
 
@@ -25,19 +27,14 @@ def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: Non
     if way.kernel is not None:
         return way.kernel.runner(call)
 
-    def run_cell(call: Call, params: PyTree, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
+    def run_cell(call: Call, step: TimedStep, carry: PyTree, steps: Steps, rules: Rules) -> PyTree:
         # Our own cells are finite at zero.
         needs_stand_ins = steps.real is not None and call.spec._has_functions()
         if way.emitter is None and not needs_stand_ins:
-            return xla.run_cell(call, params, carry, steps, rules)
-        step = layers.reporting(call, call.cell.bind(params))
+            return xla.run_cell(call, step, carry, steps, rules)
         cell, constants = loop.trace_cell(step, carry, steps.inputs, 1, False)
         rows = jax.tree.leaves(steps)[0].shape[:1]
-        settings = Settings(
-            rows, call.steps, call.time_major, call.spec.reverse, call.checkpoint_every,
-            call.precision, call.product_dtype, call.implementation,
-        )  # fmt: skip
-        traced = Loop(cell, settings)
+        traced = Loop(cell, dataclasses.replace(call.settings, batch_shape=rows))
         arrays = Arrays(constants, carry, steps, rules)
         if needs_stand_ins:
             arrays = loop.with_stand_ins(traced, arrays)
@@ -47,7 +44,7 @@ def _runner(way: Route, call: Call, note: Callable[[Line], None] = lambda _: Non
             return compiled(arrays)
         if needs_stand_ins:
             return loop.scan(traced, arrays)
-        return xla.run_cell(call, params, carry, steps, rules)
+        return xla.run_cell(call, step, carry, steps, rules)
 
     return Runner(functools.partial(layers.cell_by_cell, run_cell), call.state_dtype)
 
@@ -62,14 +59,14 @@ def run_stack(call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
 
 def _behaviour(call: Call) -> Hashable:
     """A key for what the spec's functions compute now: they may close over values that change."""
-    cell, rows, dtype = cell_of(call.spec), math.prod(call.batch_shape), call.state_dtype
+    cell, rows, dtype = cell_of(call.spec), math.prod(call.settings.batch_shape), call.state_dtype
 
     def first_steps(layers: PyTree) -> PyTree:
         carry = cell.zero_carry((rows,), dtype)
         return [call_watched(cell.step, cast_floats(p, dtype), carry, x) for p, x in layers]
 
     sizes = dict.fromkeys(cell_input_sizes(call.spec))
-    types = [(cell.param_types(n), jax.ShapeDtypeStruct((rows, n), dtype)) for n in sizes]
+    types = [(cell_param_types(cell, n), jax.ShapeDtypeStruct((rows, n), dtype)) for n in sizes]
     return tracing.fingerprint(first_steps, types)
 
 

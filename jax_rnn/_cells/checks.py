@@ -8,7 +8,7 @@ from jax_rnn._cells.gated import gated_cell
 from jax_rnn._checks.arrays import as_features, as_float_array, is_float
 from jax_rnn._checks.named import as_named
 from jax_rnn._params import CellParams, LSTMCarry
-from jax_rnn._spec import GatedSpec
+from jax_rnn._spec import GatedSpec, LSTMSpec
 
 
 def check_kind(spec: object, kind: type) -> None:
@@ -42,7 +42,7 @@ def as_cell_params(spec: GatedSpec, params: object) -> CellParams:
     rows = spec.num_gates * spec.hidden_size
     required: dict[str, PyTree] = {**gated_cell(spec).shapes(spec.input_size), "w_ih": (rows, None)}
     optional: dict[str, Shape] = {"b_ih": (rows,), "b_hh": (rows,)}
-    if gated_cell(spec).has_cell_state:
+    if isinstance(spec, LSTMSpec):
         optional["peephole"] = (3, spec.hidden_size)
 
     def check(field: str, value: object) -> PyTree:
@@ -62,11 +62,11 @@ def check_step(
     """Returns the `params`, carry and `x` of a step function."""
     check_kind(spec, kind)
     params = as_cell_params(spec, params)
-    given = as_features("x", x)
-    floats = given if is_float(given) else given.astype(params.w_ih.dtype)
+    features = as_features("x", x)
+    floats = features if is_float(features) else features.astype(params.w_ih.dtype)
     x = as_vectors("x", floats, params.w_ih.shape[1])
     batch_shape = x.shape[:-1]
-    if not gated_cell(spec).has_cell_state:
+    if not isinstance(spec, LSTMSpec):
         return params, as_vectors("h", carry, spec.hidden_size, batch_shape), x
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         raise TypeError(f"`carry` must be one cell's LSTMCarry(c, h), not {type(carry).__name__}.")

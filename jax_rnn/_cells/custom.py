@@ -12,6 +12,7 @@ from jax_rnn._base.export_names import static_spec
 from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._base.watch import call_watched
 from jax_rnn._cells.protocol import Cell, register
+from jax_rnn._cells.shapes import cell_carry_types, cell_param_types
 from jax_rnn._checks.arrays import is_float
 from jax_rnn._checks.trees import as_arrays, as_next_carry, as_pair, check_batch_axes
 from jax_rnn._spec import Spec
@@ -55,8 +56,10 @@ class CustomSpec(Spec):
     carry_fn: CarryFn | None = None
 
     def _check_options(self) -> None:
-        for name in ("init_fn", "step_fn", *(["carry_fn"] * (self.carry_fn is not None))):
-            function = getattr(self, name)
+        functions: dict[str, object] = {"init_fn": self.init_fn, "step_fn": self.step_fn}
+        if self.carry_fn is not None:
+            functions["carry_fn"] = self.carry_fn
+        for name, function in functions.items():
             if not callable(function) or type(function).__hash__ is None:
                 raise TypeError(f"`{name}` must be a hashable function, but got {function!r}.")
 
@@ -105,5 +108,5 @@ def _traced_output_size(cell: CustomCell, input_size: int) -> int:
     # No size of the cell's equals the number of rows, so a missing batch axis cannot pass for one.
     rows = 1009 if 1009 not in (input_size, cell.spec.hidden_size) else 1013
     x = jax.ShapeDtypeStruct((rows, input_size), np.float32)
-    types = cell.param_types(input_size), cell.carry_types((rows,)), x
+    types = cell_param_types(cell, input_size), cell_carry_types(cell, (rows,)), x
     return jax.eval_shape(cell.step, *types)[1].shape[1]

@@ -1,15 +1,15 @@
 """The GRU of Cho et al. (2014), with its reset gate before or after the recurrent product."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_rnn._base.export_names import serializable
-from jax_rnn._base.types import StepFn
-from jax_rnn._cells.gated import GatedCell, Wiring
+from jax_rnn._cells.gated import GatedCell
+from jax_rnn._cells.linear import linear
 from jax_rnn._cells.protocol import register
+from jax_rnn._params import CellParams
 from jax_rnn._spec import GRUSpec
 
 
@@ -23,29 +23,26 @@ class GRUGates(NamedTuple):
     h: jax.Array
 
 
-def wire_gates(spec: GRUSpec, wiring: Wiring) -> Callable[[jax.Array, jax.Array], GRUGates]:
-    """Returns the part of a step after the input's product."""
+def gates(spec: GRUSpec, params: CellParams, h: jax.Array, from_x: jax.Array) -> GRUGates:
+    """The part of a step after the input's product, `from_x = W_ih x + b_ih`."""
     gate, activation = spec.gate_fn or jax.nn.sigmoid, spec.activation_fn or jnp.tanh
+    x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
     if spec.reset_after:
-        from_h = wiring.from_h()
-    else:
-        from_h = wiring.from_h(slice(2 * spec.hidden_size))
-        from_reset_h = wiring.from_h(slice(2 * spec.hidden_size, None))
-
-    def gates(h: jax.Array, from_x: jax.Array) -> GRUGates:
-        x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
-        h_r, h_z, *h_n = jnp.split(from_h(h), 3 if spec.reset_after else 2, axis=-1)
+        h_r, h_z, h_n = jnp.split(linear(params.w_hh, h, params.b_hh), 3, axis=-1)
         r, z = gate(x_r + h_r), gate(x_z + h_z)
-        n = activation(x_n + (r * h_n[0] if spec.reset_after else from_reset_h(r * h)))
-        return GRUGates(r, z, n, (1 - z) * n + z * h)
-
-    return gates
+        n = activation(x_n + r * h_n)
+    else:
+        cut, bias = 2 * spec.hidden_size, params.b_hh
+        w_rz, w_n = params.w_hh[:cut], params.w_hh[cut:]
+        b_rz, b_n = (None, None) if bias is None else (bias[:cut], bias[cut:])
+        h_r, h_z = jnp.split(linear(w_rz, h, b_rz), 2, axis=-1)
+        r, z = gate(x_r + h_r), gate(x_z + h_z)
+        n = activation(x_n + linear(w_n, r * h, b_n))
+    return GRUGates(r, z, n, (1 - z) * n + z * h)
 
 
 @register(GRUSpec)
 class GRUCell(GatedCell[GRUSpec]):
-    normalized_together = (2, 1)
-
-    def wire(self, wiring: Wiring) -> StepFn:
-        gates = wire_gates(self.spec, wiring)
-        return lambda h, from_x: (gates(h, from_x).h,) * 2
+    def step(self, params: CellParams, h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        h = gates(self.spec, params, h, linear(params.w_ih, x, params.b_ih)).h
+        return h, h

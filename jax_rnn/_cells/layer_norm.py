@@ -2,19 +2,16 @@
 
 import dataclasses
 import functools
-import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_rnn._base.export_names import serializable
-from jax_rnn._base.types import Activation
-from jax_rnn._cells.gated import GatedCell, Wiring, take_rows
-from jax_rnn._cells.protocol import add_bias, cell_of
+from jax_rnn._cells.linear import Matrix, add_bias, linear
 from jax_rnn._checks.arrays import as_float_array, as_float_dtype
-from jax_rnn._spec import Spec, check_spec
+from jax_rnn._spec import GRUSpec, LSTMSpec, Spec, check_spec
 
 
 @serializable("jax_rnn.layer_norm.LayerNormParams")
@@ -35,13 +32,12 @@ class LayerNormParams(NamedTuple):
 
 
 def _sizes(spec: Spec) -> dict[str, int]:
-    cell = cell_of(spec)
-    if not isinstance(cell, GatedCell) or not cell.normalized_together:
+    if not isinstance(spec, LSTMSpec | GRUSpec):
         raise TypeError("Layer normalization needs `spec` to be an LSTMSpec or a GRUSpec.")
-    sizes = dict.fromkeys(("scale_ih", "scale_hh"), cell.spec.num_gates * spec.hidden_size)
-    if cell.has_cell_state:
+    sizes = dict.fromkeys(("scale_ih", "scale_hh"), spec.num_gates * spec.hidden_size)
+    if isinstance(spec, LSTMSpec):
         sizes["scale_c"] = spec.hidden_size
-        if cell.spec.bias:
+        if spec.bias:
             sizes["bias_c"] = spec.hidden_size
     return sizes
 
@@ -81,11 +77,11 @@ def check_layer_norm(spec: Spec, norms: object) -> tuple[LayerNormParams, ...]:
     for index, norm in enumerate(norms):
         for field, value in norm._asdict().items():
             name = f"layer_norm[{index}].{field}"
-            came = None if value is None else as_float_array(name, value).shape
+            shape = None if value is None else as_float_array(name, value).shape
             needed = (sizes[field],) if field in sizes else None
-            if came != needed:
+            if shape != needed:
                 raise ValueError(
-                    f"`{name}` has shape {came}, but the spec needs {needed}. "
+                    f"`{name}` has shape {shape}, but the spec needs {needed}. "
                     "See `init_layer_norm`."
                 )
     return tuple(norms)
@@ -114,37 +110,31 @@ def _standardize_jvp(
     return y, scale * (dx - dx.mean(-1, keepdims=True) - y * (y * dx).mean(-1, keepdims=True))
 
 
-def _rescale(x: jax.Array, scale: jax.Array, shift: jax.Array | None) -> jax.Array:
-    return add_bias(x * jnp.broadcast_to(scale, x.shape), shift)
+def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return x * jnp.broadcast_to(scale, x.shape)
 
 
-@dataclasses.dataclass
-class NormalizedWiring(Wiring):
-    """Replaces each product `W v` by `scale * N(W v)`, and normalizes an LSTM's `c` for `h`."""
+def normalized_c(norm: LayerNormParams, epsilon: float, c: jax.Array) -> jax.Array:
+    """An LSTM's cell state, normalized on its way to `h`."""
+    assert norm.scale_c is not None
+    return add_bias(_scaled(_standardize(c, epsilon), norm.scale_c), norm.bias_c)
 
-    cell: GatedCell[Any]
-    norm: LayerNormParams
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NormalizedMatrix(Matrix):
+    """Its product is `scale * N(W v)`."""
+
+    weight: jax.Array | Matrix
+    scale: jax.Array
+    cuts: tuple[int, ...]  # The outputs on each side of a cut are normalized apart.
     epsilon: float
 
-    def from_x(self) -> Activation:
-        return self._product((self.params.w_ih, self.norm.scale_ih, self.params.b_ih), slice(None))
+    def times(self, v: jax.Array) -> jax.Array:
+        parts = jnp.split(linear(self.weight, v), self.cuts, -1)
+        parts = [_standardize(part, self.epsilon) for part in parts]
+        return _scaled(jnp.concatenate(parts, -1), self.scale)
 
-    def from_h(self, rows: slice = slice(None)) -> Activation:
-        return self._product((self.params.w_hh, self.norm.scale_hh, self.params.b_hh), rows)
-
-    def read_cell_state(self, c: jax.Array) -> jax.Array:
-        assert self.norm.scale_c is not None
-        return _rescale(_standardize(c, self.epsilon), self.norm.scale_c, self.norm.bias_c)
-
-    def _product(self, arrays: tuple[jax.Array | None, ...], rows: slice) -> Activation:
-        weight, scale, shift = take_rows(arrays, rows)
-        product, first = self.linear(weight, None), rows.start or 0
-        ends = itertools.accumulate(self.cell.normalized_together)
-        cuts = [end * self.cell.spec.hidden_size - first for end in ends]
-        cuts = [cut for cut in cuts if 0 < cut < len(weight)]
-
-        def apply(v: jax.Array) -> jax.Array:
-            parts = [_standardize(part, self.epsilon) for part in jnp.split(product(v), cuts, -1)]
-            return _rescale(jnp.concatenate(parts, -1), scale, shift)
-
-        return apply
+    def __getitem__(self, rows: slice) -> Self:
+        start, stop, _ = rows.indices(len(self.scale))
+        cuts = tuple(cut - start for cut in self.cuts if start < cut < stop)
+        return type(self)(self.weight[rows], self.scale[rows], cuts, self.epsilon)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._base.export_names import serializable, static_spec
-from jax_rnn._base.types import PyTree, Shape, StepFn
-from jax_rnn._cells.protocol import Linear, SplitCell, all_zeros, register
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import Shape
+from jax_rnn._cells.linear import linear
+from jax_rnn._cells.protocol import Cell, all_zeros, register
 from jax_rnn._checks.scalars import as_number, as_size
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._spec import Spec
 
 
@@ -96,23 +98,24 @@ class LRUCarry(NamedTuple):
 
 
 @register(LRUSpec)
-class LRUCell(SplitCell[LRUSpec]):
+class LRUCell(Cell[LRUSpec]):
     @property
     def _state_size(self) -> int:
         return self.spec.state_size or self.spec.hidden_size
 
-    def draw(self, key: jax.Array, input_size: int, dtype: np.dtype) -> LRUParams:
+    def init(self, key: jax.Array, input_size: int, dtype: np.dtype) -> LRUParams:
         spec, size, keys = self.spec, self._state_size, iter(jax.random.split(key, 7))
+        wide = at_least_float32(dtype)
 
         def normal(rows: int, columns: int, variance: float) -> jax.Array:
-            return jax.random.normal(next(keys), (rows, columns), dtype) * variance**0.5
+            return jax.random.normal(next(keys), (rows, columns), wide) * variance**0.5
 
         # A radius of 0 or 1, or an angle of 0, would make a logarithm infinite.
-        least = float(jnp.finfo(dtype).eps)
-        squared = jax.random.uniform(next(keys), (size,), dtype, spec.r_min**2, spec.r_max**2)
+        least = float(jnp.finfo(wide).eps)
+        squared = jax.random.uniform(next(keys), (size,), wide, spec.r_min**2, spec.r_max**2)
         squared = jnp.clip(squared, least, 1 - least)
-        angle = spec.max_phase * jax.random.uniform(next(keys), (size,), dtype, least)
-        return LRUParams(
+        angle = spec.max_phase * jax.random.uniform(next(keys), (size,), wide, least)
+        params = LRUParams(
             nu_log=jnp.log(-0.5 * jnp.log(squared)),
             theta_log=jnp.log(angle),
             gamma_log=0.5 * jnp.log1p(-squared),
@@ -122,25 +125,17 @@ class LRUCell(SplitCell[LRUSpec]):
             c_imag=normal(spec.hidden_size, size, 1 / size),
             d=normal(spec.hidden_size, input_size, 1 / input_size),
         )
+        return cast_floats(params, dtype)
 
     @all_zeros
     def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> LRUCarry:
         return LRUCarry(*(jnp.zeros((*batch_shape, self._state_size), dtype) for _ in range(2)))
 
-    def input_map(self, params: LRUParams, linear: Linear) -> Callable[[PyTree], PyTree]:
-        maps = [linear(matrix, None) for matrix in (params.b_real, params.b_imag, params.d)]
-        return lambda x: [each(x) for each in maps]
-
-    def recurrence(self, params: LRUParams, linear: Linear) -> StepFn:
+    def step(self, params: LRUParams, s: LRUCarry, x: jax.Array) -> tuple[LRUCarry, jax.Array]:
         radius, angle = jnp.exp(-jnp.exp(params.nu_log))[None], jnp.exp(params.theta_log)[None]
-        cos, sin = radius * jnp.cos(angle), radius * jnp.sin(angle)
+        lambda_real, lambda_imag = radius * jnp.cos(angle), radius * jnp.sin(angle)
         gamma = jnp.exp(params.gamma_log)[None]
-        c_real, c_imag = linear(params.c_real, None), linear(params.c_imag, None)
-
-        def recur(s: LRUCarry, from_x: list[jax.Array]) -> tuple[LRUCarry, jax.Array]:
-            bx_real, bx_imag, dx = from_x
-            real = cos * s.real - sin * s.imag + gamma * bx_real
-            imag = sin * s.real + cos * s.imag + gamma * bx_imag
-            return LRUCarry(real, imag), c_real(real) - c_imag(imag) + dx
-
-        return recur
+        real = lambda_real * s.real - lambda_imag * s.imag + gamma * linear(params.b_real, x)
+        imag = lambda_imag * s.real + lambda_real * s.imag + gamma * linear(params.b_imag, x)
+        y = linear(params.c_real, real) - linear(params.c_imag, imag) + linear(params.d, x)
+        return LRUCarry(real, imag), y

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn._base.export_names import serializable
-from jax_rnn._base.types import Activation, PyTree, Shape, StepFn
-from jax_rnn._cells.gated import GatedCell, Wiring, clip
+from jax_rnn._base.types import Activation, Shape
+from jax_rnn._cells.gated import GatedCell, clip
+from jax_rnn._cells.linear import linear
 from jax_rnn._cells.protocol import register
-from jax_rnn._checks.named import as_named
-from jax_rnn._params import LSTMCarry
+from jax_rnn._params import CellParams, LSTMCarry
 from jax_rnn._spec import LSTMSpec
 
 
@@ -32,9 +32,9 @@ def gates(
     sums: jax.Array,
     c: jax.Array,
     peephole: jax.Array | None,
-    read: Activation = lambda c: c,
+    read_c: Activation = lambda c: c,
 ) -> LSTMGates:
-    """The part of a step after the products."""
+    """The part of a step after the products. `read_c` acts on `c` on its way to `h`."""
     gate, activation = spec.gate_fn or jax.nn.sigmoid, spec.activation_fn or jnp.tanh
 
     def peep(total: jax.Array, row: int, state: jax.Array) -> jax.Array:
@@ -48,26 +48,21 @@ def gates(
     g = activation(g)
     c = clip(f * c + i * g, spec.cell_clip)
     o = gate(peep(o, 2, c))
-    activated_c = activation(read(c))
+    activated_c = activation(read_c(c))
     return LSTMGates(i, f, g, o, c, activated_c, o * activated_c)
 
 
 @register(LSTMSpec)
 class LSTMCell(GatedCell[LSTMSpec]):
-    normalized_together = (4,)
-    has_cell_state = True
-
-    def wire(self, wiring: Wiring) -> StepFn:
-        spec, params, from_h = self.spec, wiring.params, wiring.from_h()
-        project = None if params.w_hr is None else wiring.linear(params.w_hr, None)
-
-        def recur(carry: LSTMCarry, from_x: jax.Array) -> tuple[LSTMCarry, jax.Array]:
-            sums = from_x + from_h(carry.h)
-            new = gates(spec, sums, carry.c, params.peephole, wiring.read_cell_state)
-            h = new.h if project is None else clip(project(new.h), spec.proj_clip)
-            return LSTMCarry(new.c, h), h
-
-        return recur
+    def step(
+        self, params: CellParams, carry: LSTMCarry, x: jax.Array, read_c: Activation = lambda c: c
+    ) -> tuple[LSTMCarry, jax.Array]:
+        sums = linear(params.w_ih, x, params.b_ih) + linear(params.w_hh, carry.h, params.b_hh)
+        new = gates(self.spec, sums, carry.c, params.peephole, read_c)
+        h = new.h
+        if params.w_hr is not None:
+            h = clip(linear(params.w_hr, h), self.spec.proj_clip)
+        return LSTMCarry(new.c, h), h
 
     def shapes(self, input_size: int) -> dict[str, Shape]:
         spec, shapes = self.spec, super().shapes(input_size)
@@ -76,8 +71,3 @@ class LSTMCell(GatedCell[LSTMSpec]):
         if spec.peephole:
             shapes["peephole"] = (3, spec.hidden_size)
         return shapes
-
-    def check_carry(self, name: str, carry: object, batch_shape: Shape) -> PyTree:
-        if not isinstance(carry, tuple | list) or len(carry) != 2:
-            raise TypeError(f"`{name}` must be LSTMCarry(c, h), but got {type(carry).__name__}.")
-        return super().check_carry(name, as_named(name, carry, LSTMCarry), batch_shape)

@@ -1,7 +1,6 @@
 """The minGRU of Feng et al. (2024), whose gates see only the input."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._base.export_names import serializable, static_spec
-from jax_rnn._base.types import PyTree, StepFn
-from jax_rnn._cells.protocol import Linear, SplitCell, register
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._cells.linear import linear
+from jax_rnn._cells.protocol import Cell, register
 from jax_rnn._checks.scalars import as_flag
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._spec import Spec
 
 
@@ -56,25 +57,21 @@ class MinGRUParams(NamedTuple):
 
 
 @register(MinGRUSpec)
-class MinGRUCell(SplitCell[MinGRUSpec]):
-    def draw(self, key: jax.Array, input_size: int, dtype: np.dtype) -> MinGRUParams:
+class MinGRUCell(Cell[MinGRUSpec]):
+    def init(self, key: jax.Array, input_size: int, dtype: np.dtype) -> MinGRUParams:
         rows, bound = 2 * self.spec.hidden_size, input_size**-0.5  # As PyTorch's `Linear` has it.
         w_key, b_key = jax.random.split(key)
-        return MinGRUParams(
-            jax.random.uniform(w_key, (rows, input_size), dtype, -bound, bound),
-            jax.random.uniform(b_key, (rows,), dtype, -bound, bound) if self.spec.bias else None,
+        wide = at_least_float32(dtype)
+        params = MinGRUParams(
+            jax.random.uniform(w_key, (rows, input_size), wide, -bound, bound),
+            jax.random.uniform(b_key, (rows,), wide, -bound, bound) if self.spec.bias else None,
         )
+        return cast_floats(params, dtype)
 
-    def input_map(self, params: MinGRUParams, linear: Linear) -> Callable[[PyTree], PyTree]:
-        return linear(params.w_ih, params.b_ih)
-
-    def recurrence(self, params: MinGRUParams, linear: Linear) -> StepFn:
-        def recur(h: jax.Array, from_x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            z, n = jnp.split(from_x, 2, axis=-1)
-            z = jax.nn.sigmoid(z)
-            if self.spec.positive:
-                n = jnp.where(n >= 0, n + 0.5, jax.nn.sigmoid(n))
-            h = (1 - z) * h + z * n
-            return h, h
-
-        return recur
+    def step(self, params: MinGRUParams, h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        z, n = jnp.split(linear(params.w_ih, x, params.b_ih), 2, axis=-1)
+        z = jax.nn.sigmoid(z)
+        if self.spec.positive:
+            n = jnp.where(n >= 0, n + 0.5, jax.nn.sigmoid(n))
+        h = (1 - z) * h + z * n
+        return h, h

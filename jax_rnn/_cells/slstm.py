@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -10,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._base.export_names import serializable, static_spec
-from jax_rnn._base.types import Activation, PyTree, Shape, StepFn
+from jax_rnn._base.rows import at_least_float32
+from jax_rnn._base.types import Shape
 from jax_rnn._cells.gated import clip
-from jax_rnn._cells.protocol import Linear, SplitCell, all_zeros, register
+from jax_rnn._cells.linear import linear
+from jax_rnn._cells.protocol import Cell, all_zeros, register
 from jax_rnn._checks.scalars import as_flag, as_size
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._spec import Spec
 
 # Where `n` is 0, only the input gate divides the stored `c`, and a small one would overflow it.
@@ -92,55 +94,49 @@ class SLSTMCarry(NamedTuple):
 
 
 @register(SLSTMSpec)
-class SLSTMCell(SplitCell[SLSTMSpec]):
-    def draw(self, key: jax.Array, input_size: int, dtype: np.dtype) -> SLSTMParams:
-        spec, units = self.spec, self.spec.hidden_size
+class SLSTMCell(Cell[SLSTMSpec]):
+    def init(self, key: jax.Array, input_size: int, dtype: np.dtype) -> SLSTMParams:
+        spec, units, wide = self.spec, self.spec.hidden_size, at_least_float32(dtype)
         head_size = units // spec.num_heads
-        forget = jnp.tile(jnp.linspace(3, 6, head_size, dtype=dtype), spec.num_heads)
+        forget = jnp.tile(jnp.linspace(3, 6, head_size, dtype=wide), spec.num_heads)
         if spec.forget_gate == "exp":  # Both kinds of gate start at the same values.
             forget = jax.nn.log_sigmoid(forget)
-        return SLSTMParams(
-            jax.random.normal(key, (4 * units, input_size), dtype) * (0.4 / input_size) ** 0.5,
-            jnp.zeros((4 * units, head_size), dtype),
+        params = SLSTMParams(
+            jax.random.normal(key, (4 * units, input_size), wide) * (0.4 / input_size) ** 0.5,
+            jnp.zeros((4 * units, head_size), wide),
             jnp.pad(forget, (units, 2 * units)) if spec.bias else None,
         )
+        return cast_floats(params, dtype)
 
     @all_zeros
     def zero_carry(self, batch_shape: Shape, dtype: np.dtype) -> SLSTMCarry:
         shape = (*batch_shape, self.spec.hidden_size)
         return SLSTMCarry(*(jnp.zeros(shape, dtype) for _ in SLSTMCarry._fields))
 
-    def input_map(self, params: SLSTMParams, linear: Linear) -> Callable[[PyTree], PyTree]:
-        return linear(params.w_ih, params.b_ih)
-
-    def recurrence(self, params: SLSTMParams, linear: Linear) -> StepFn:
-        heads = self.spec.num_heads
-        from_h = linear(params.w_hh, None) if heads == 1 else _by_head(params.w_hh, heads)
-
-        def recur(old: SLSTMCarry, from_x: jax.Array) -> tuple[SLSTMCarry, jax.Array]:
-            log_i, f, z, o = jnp.split(from_x + from_h(old.h), 4, axis=-1)
-            log_f = f if self.spec.forget_gate == "exp" else jax.nn.log_sigmoid(f)
-            log_kept, is_start = log_f + old.m, old.n == 0
-            # A normalizer of 0 must not set the scale, or a small input gate would give 0 / 0.
-            m = jnp.where(jnp.where(is_start, -jnp.inf, log_kept) > log_i, log_kept, log_i)
-            i, f = jnp.exp(log_i - m), jnp.exp(jnp.minimum(log_kept - m, math.log(_MOST_GAIN)))
-            c = f * jnp.where(is_start, 0, old.c) + i * jnp.tanh(z)
-            c += jnp.where(is_start, clip(f * old.c, _MOST_GAIN), 0)
-            # Training must not move `n` from 0: below it, the sum could cancel.
-            n = f * jnp.where(is_start, 0, old.n) + i
-            h = jax.nn.sigmoid(o) * (c / n)
-            return SLSTMCarry(c, n, m, h), h
-
-        return recur
+    def step(
+        self, params: SLSTMParams, old: SLSTMCarry, x: jax.Array
+    ) -> tuple[SLSTMCarry, jax.Array]:
+        from_x = linear(params.w_ih, x, params.b_ih)
+        from_h = _product_by_head(params.w_hh, old.h, self.spec.num_heads)
+        log_i, f, z, o = jnp.split(from_x + from_h, 4, axis=-1)
+        log_f = f if self.spec.forget_gate == "exp" else jax.nn.log_sigmoid(f)
+        log_kept, is_start = log_f + old.m, old.n == 0
+        # A normalizer of 0 must not set the scale, or a small input gate would give 0 / 0.
+        m = jnp.where(jnp.where(is_start, -jnp.inf, log_kept) > log_i, log_kept, log_i)
+        i, f = jnp.exp(log_i - m), jnp.exp(jnp.minimum(log_kept - m, math.log(_MOST_GAIN)))
+        c = f * jnp.where(is_start, 0, old.c) + i * jnp.tanh(z)
+        c += jnp.where(is_start, clip(f * old.c, _MOST_GAIN), 0)
+        # Training must not move `n` from 0: below it, the sum could cancel.
+        n = f * jnp.where(is_start, 0, old.n) + i
+        h = jax.nn.sigmoid(o) * (c / n)
+        return SLSTMCarry(c, n, m, h), h
 
 
-def _by_head(w_hh: jax.Array, heads: int) -> Activation:
-    """The product with four block-diagonal matrices."""
+def _product_by_head(w_hh: jax.Array, h: jax.Array, heads: int) -> jax.Array:
+    """The product of `h` with four block-diagonal matrices, which have a block for each head."""
+    if heads == 1:
+        return linear(w_hh, h)
     size = w_hh.shape[1]
     blocks = w_hh.reshape(4, heads, size, size).transpose(1, 3, 0, 2)
-
-    def product(h: jax.Array) -> jax.Array:
-        sums = jnp.einsum("rhi,higo->rgho", h.reshape(h.shape[0], heads, size), blocks)
-        return sums.reshape(h.shape[0], w_hh.shape[0])
-
-    return product
+    sums = jnp.einsum("rhi,higo->rgho", h.reshape(h.shape[0], heads, size), blocks)
+    return sums.reshape(h.shape[0], w_hh.shape[0])

@@ -178,3 +178,8 @@ def _widens_or_rounds(source: np.dtype, target: np.dtype) -> bool:
         for index, kind in enumerate(_KINDS)
         for wider in _KINDS[index:]
     )
+
+
+def cast_floats(tree: PyTree, dtype: np.dtype) -> PyTree:
+    """Casts the leaves that are real floats, and leaves the others."""
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._base.types import PyTree
-from jax_rnn._base.watch import keeping_haiku_stream
-from jax_rnn._cells.varied import VariedParams
 from jax_rnn._engine import chunks, noise
 from jax_rnn._engine.call import Call
-from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._engine.step import build_step
+from jax_rnn._engine.time import Rules, Steps, TimedStep
+from jax_rnn._engine.wrappers import ByWrapper
 from jax_rnn._params import Carry
 from jax_rnn._spec import layer_spec
 from jax_rnn._weights.flat import from_flat
-from jax_rnn._weights.packed import unpack_cell
 
 
 class Cells(NamedTuple):
@@ -26,8 +25,12 @@ class Cells(NamedTuple):
 
     params: PyTree  # Or the flat vector.
     reset_carry: Carry = ()
-    norms: PyTree = ()
-    kept_units: tuple[jax.Array, ...] = ()
+    wrapper_weights: tuple[ByWrapper, ...] = ()
+    row_masks: tuple[ByWrapper, ...] = ()
+
+    def cut(self, cells: slice) -> "Cells":
+        """The entries of these cells."""
+        return Cells(*(field[cells] for field in self))
 
 
 class Timed(NamedTuple):
@@ -36,20 +39,20 @@ class Timed(NamedTuple):
     inputs: jax.Array
     mask: jax.Array | None
     restarts: jax.Array | None  # With a last axis of directions.
-    kept: tuple[jax.Array | None, ...] = ()  # One for each layer.
-    held: tuple[PyTree, ...] = ()  # One for each cell.
+    kept: tuple[jax.Array | None, ...] = ()  # The dropout mask of each layer's input.
+    step_masks: tuple[ByWrapper, ...] = ()  # One entry a cell.
 
 
 class Outputs(NamedTuple):
     """What a piece gives at each step. Directions lie side by side on the last axis."""
 
     y: jax.Array
-    carries: tuple[PyTree, ...] = ()  # One for each layer, if they are wanted.
+    records: tuple[tuple[PyTree, ...], ...] = ()  # For each recorder, an entry a layer.
 
 
 RunPiece: TypeAlias = Callable[[Call, Cells, Carry, Timed], tuple[Carry, Outputs]]
-# Runs the cell of a call that has one layer and one direction.
-RunCell: TypeAlias = Callable[[Call, PyTree, PyTree, Steps, Rules], tuple[PyTree, PyTree]]
+# Runs a step over time, for a call that has one layer and one direction.
+RunCell: TypeAlias = Callable[[Call, TimedStep, PyTree, Steps, Rules], tuple[PyTree, PyTree]]
 
 
 class Runner(NamedTuple):
@@ -62,70 +65,68 @@ class Runner(NamedTuple):
 
 
 def run(
-    runner: Runner,
-    call: Call,
-    cells: Cells,
-    carry: Carry,
-    timed: Timed,
-    kept_features: tuple[jax.Array, ...] = (),
+    runner: Runner, call: Call, cells: Cells, carry: Carry, timed: Timed
 ) -> tuple[Carry, Outputs]:
     """Runs the whole stack."""
+    acts_between_layers = timed.kept or call.wrappers or call.spec.residual
+    run_stack: RunPiece = functools.partial(layer_by_layer, runner.run)
+    if runner.fuses_layers and not acts_between_layers:
+        run_stack = runner.run
 
-    def stack(run_layer: RunPiece) -> RunPiece:
-        if runner.fuses_layers and run_layer is runner.run and not acts_between_layers:
-            return run_layer
-        return functools.partial(layer_by_layer, run_layer, kept_features)
-
-    acts_between_layers = timed.kept or kept_features or call.spec.residual
-    size = min(filter(None, [call.checkpoint_every, runner.max_steps]), default=None)
-    if size is None or not chunks.is_needed(call.steps, size):
-        return stack(runner.run)(call, cells, carry, timed)
+    size = min(filter(None, [call.settings.checkpoint_every, runner.max_steps]), default=None)
+    if size is None or not chunks.is_needed(call.settings.steps, size):
+        return run_stack(call, cells, carry, timed)
     if call.spec.bidirectional:  # Each layer needs all of the one below.
-        return stack(functools.partial(_in_chunks, runner.run, size))(call, cells, carry, timed)
-    return _in_chunks(stack(runner.run), size, call, cells, carry, timed)
+        run_layer = functools.partial(_in_chunks, runner.run, size)
+        return layer_by_layer(run_layer, call, cells, carry, timed)
+    return _in_chunks(run_stack, size, call, cells, carry, timed)
 
 
 def layer_by_layer(
-    run_layer: RunPiece,
-    kept_features: tuple[jax.Array, ...],
-    call: Call,
-    cells: Cells,
-    carry: Carry,
-    timed: Timed,
+    run_layer: RunPiece, call: Call, cells: Cells, carry: Carry, timed: Timed
 ) -> tuple[Carry, Outputs]:
     """Runs each layer in turn, with the dropout and the residual connections between them."""
     spec, x = call.spec, timed.inputs
     if not isinstance(cells.params, tuple):
         cells = cells._replace(params=from_flat(spec, cells.params))
     finals: Carry = ()
-    carries: tuple[PyTree, ...] = ()
+    records_by_layer = []
     for layer in range(spec.num_layers):
+        in_layer = slice(layer * spec.num_directions, (layer + 1) * spec.num_directions)
         if timed.kept and (kept := timed.kept[layer]) is not None:
             x = noise.apply(kept, x, spec.dropout)
-        if kept_features:
-            x = noise.apply(kept_features[layer], x, call.options.input_dropout)
-        own = slice(layer * spec.num_directions, (layer + 1) * spec.num_directions)
-        final, (y, history) = run_layer(
+        row_masks = _first(cells.row_masks[in_layer])
+        for wrapper in call.wrappers:
+            x = wrapper.layer_input(x, row_masks.get(wrapper.name))
+        final, (y, records) = run_layer(
             dataclasses.replace(call, spec=layer_spec(spec, layer)),
-            Cells(*(field[own] for field in cells)),
-            carry[own],
-            timed._replace(inputs=x, kept=(), held=timed.held[own]),
+            cells.cut(in_layer),
+            carry[in_layer],
+            timed._replace(inputs=x, kept=(), step_masks=timed.step_masks[in_layer]),
         )
         if spec._adds_input(layer):
             y += x if timed.mask is None else jnp.where(timed.mask[..., None], x, 0)
-        x, finals, carries = y, finals + final, carries + history
-    return finals, Outputs(x, carries)
+        x, finals = y, finals + final
+        records_by_layer.append(records)
+    by_recorder = zip(*records_by_layer, strict=True)
+    return finals, Outputs(x, tuple(sum(layers, ()) for layers in by_recorder))
+
+
+def _first(entries: tuple[ByWrapper, ...]) -> ByWrapper:
+    return entries[0] if entries else {}
 
 
 def _one_way(run_piece: RunPiece, call: Call, cells: Cells, way: int) -> Callable[..., PyTree]:
     """One direction of a bidirectional layer, as a function of its carry and of `Timed`."""
     spec = dataclasses.replace(call.spec, bidirectional=False, reverse=way == 1)
-    own = slice(way, way + 1)
+    settings = dataclasses.replace(call.settings, reverse=spec.reverse)
+    call = dataclasses.replace(call, spec=spec, settings=settings)
+    this_way = slice(way, way + 1)
 
     def run_way(carry: Carry, timed: Timed) -> tuple[Carry, Outputs]:
-        restarts = None if timed.restarts is None else timed.restarts[..., own]
-        piece = dataclasses.replace(call, spec=spec), Cells(*(field[own] for field in cells))
-        return run_piece(*piece, carry, timed._replace(restarts=restarts, held=timed.held[own]))
+        restarts = None if timed.restarts is None else timed.restarts[..., this_way]
+        timed = timed._replace(restarts=restarts, step_masks=timed.step_masks[this_way])
+        return run_piece(call, cells.cut(this_way), carry, timed)
 
     return run_way
 
@@ -150,8 +151,8 @@ def _in_chunks(
         timed,
         no_outputs(call, carry, timed.inputs),
         size=size,
-        time_major=call.time_major,
-        recompute=call.checkpoint_every is not None,
+        time_major=call.settings.time_major,
+        recompute=call.settings.checkpoint_every is not None,
     )
     return sum(finals, ()), outputs
 
@@ -159,13 +160,14 @@ def _in_chunks(
 def no_outputs(call: Call, carry: Carry, inputs: jax.Array) -> Outputs:
     """Zeros like a piece's outputs."""
     spec, leading = call.spec, inputs.shape[:2]
-    layers = carry[:: spec.num_directions] if call.options.return_carries else ()
-    return Outputs(
-        jnp.zeros((*leading, spec.output_size), inputs.dtype),
-        jax.tree.map(
-            lambda a: jnp.zeros((*leading, *a.shape[1:], spec.num_directions), a.dtype), layers
-        ),
-    )
+
+    def zeros_at_each_step(record: jax.Array) -> jax.Array:
+        return jnp.zeros((*leading, *record.shape[1:], spec.num_directions), record.dtype)
+
+    layers = carry[:: spec.num_directions]
+    records = tuple(tuple(map(recorder.record, layers)) for recorder in call.recorders)
+    y = jnp.zeros((*leading, spec.output_size), inputs.dtype)
+    return Outputs(y, jax.tree.map(zeros_at_each_step, records))
 
 
 def cell_by_cell(
@@ -174,38 +176,18 @@ def cell_by_cell(
     """Runs one layer on a backend that takes one direction at a time."""
 
     def run_direction(call: Call, cells: Cells, carry: Carry, timed: Timed) -> PyTree:
-        own: PyTree = (field[0] if field else None for field in cells)
-        params, reset_carry, norm, kept_units = own
-        inputs: PyTree = timed.inputs
-        if call.is_packed:
-            params = unpack_cell(params, inputs.dtype)
-        if call.is_varied:
-            scale = kept_units
-            if kept_units is not None:
-                ones = jnp.ones(kept_units.shape, inputs.dtype)
-                scale = noise.apply(kept_units, ones, call.options.recurrent_dropout)
-            params = VariedParams(params, norm, scale)
-            inputs = inputs, timed.held[0] if timed.held else None
+        step = build_step(
+            call, cells.params[0], _first(cells.wrapper_weights), _first(cells.row_masks)
+        )
+        reset_carry = cells.reset_carry[0] if cells.reset_carry else None
         restart = None if timed.restarts is None else timed.restarts[..., 0]
         if cells.reset_carry and reset_carry is None:  # A carry of one array, which is kept.
             restart = None
-        steps = Steps(inputs, timed.mask, restart)
-        final, outputs = run_cell(call, params, carry[0], steps, Rules(reset_carry))
-        y, *history = outputs if call.options.return_carries else [outputs]
-        history = jax.tree.map(lambda a: a[..., None], history)
-        return (final,), Outputs(y.astype(timed.inputs.dtype), tuple(history))
+        steps = Steps((timed.inputs, _first(timed.step_masks)), timed.mask, restart)
+        final, (y, records) = run_cell(call, step, carry[0], steps, Rules(reset_carry))
+        records = jax.tree.map(lambda a: a[..., None], tuple((record,) for record in records))
+        return (final,), Outputs(y.astype(timed.inputs.dtype), records)
 
     ways = _directions(run_direction, call, cells, carry)
     finals, outputs = zip(*(way.run(way.carry, timed) for way in ways), strict=True)
     return sum(finals, ()), jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *outputs)
-
-
-def reporting(call: Call, step: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """A cell's `(carry, x)` step as the time loop calls it, with the outputs that are wanted."""
-
-    def timed_step(carry: PyTree, x: PyTree, time: None) -> tuple[PyTree, PyTree]:
-        with keeping_haiku_stream():  # A spec's function may call `hk.cond`.
-            carry, y = step(carry, x)
-        return carry, (y, carry) if call.options.return_carries else y
-
-    return timed_step

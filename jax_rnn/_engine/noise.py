@@ -1,5 +1,8 @@
-"""The masks of dropout and zoneout. They are drawn before a call is cut up or sent to a backend,
-so that a key gives the same ones everywhere."""
+"""Draws a call's masks before it is cut up or sent to a backend, so that all get the same ones.
+
+Each mask comes from a numbered stream, `fold_in(key, number)`, which fixes what a seed gives. The
+numbers below `num_layers` are for the dropout between layers, and the rest are the wrappers'.
+"""
 
 from typing import NamedTuple
 
@@ -7,55 +10,40 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn._base.rows import at_least_float32
-from jax_rnn._base.types import PyTree, Shape
-from jax_rnn._cells import cell_of
+from jax_rnn._base.types import Shape
 from jax_rnn._engine.call import Call
+from jax_rnn._engine.wrappers import ByWrapper
 
 
 class Noise(NamedTuple):
-    """Masks that have the batch axes first. A field is empty if its kind of noise is off."""
+    """Masks that have the batch axes first. A field is empty if there are none of its kind."""
 
     kept: tuple[jax.Array | None, ...] = ()  # Of each layer's input, at each step.
-    held: tuple[PyTree, ...] = ()  # Of the arrays of each cell's carry, at each step.
-    kept_features: tuple[jax.Array, ...] = ()  # Of each layer's input, for the whole call.
-    kept_units: tuple[jax.Array, ...] = ()  # Of each cell's `h`, for the whole call.
+    row_masks: tuple[ByWrapper, ...] = ()  # One entry a cell.
+    step_masks: tuple[ByWrapper, ...] = ()  # One entry a cell.
 
 
 def draw(call: Call, key: jax.Array | None) -> Noise:
-    """Each mask has a numbered stream of the key, which fixes what a seed gives."""
+    """The masks of the spec's dropout and of the call's wrappers."""
     if key is None:
         return Noise()
-    spec, options, batch = call.spec, call.options, call.batch_shape
-    layers, widths = spec.num_layers, spec._widths()
+    row_masks, step_masks = [], []
+    for index in range(call.spec.num_cells):
+        masks = {wrapper.name: wrapper.draw(call, key, index) for wrapper in call.wrappers}
+        row_masks.append({name: mask.by_row for name, mask in masks.items()})
+        step_masks.append({name: mask.by_step for name, mask in masks.items()})
+    return Noise(_between_layers(call, key), tuple(row_masks), tuple(step_masks))
 
-    def keep(key: jax.Array, rate: float, *shape: int) -> jax.Array:
-        return jax.random.bernoulli(key, 1 - rate, (*batch, *shape))
 
-    def stream(index: int) -> jax.Array:
-        return jax.random.fold_in(key, index)
-
-    noise = Noise()
-    if spec.dropout and layers > 1:
-        kept = (keep(stream(n - 1), spec.dropout, call.steps, widths[n]) for n in range(1, layers))
-        noise = noise._replace(kept=(None, *kept))
-    if rate := options.input_dropout:
-        features = (keep(stream(layers + n), rate, 1, widths[n]) for n in range(layers))
-        noise = noise._replace(kept_features=tuple(features))
-    if not (options.zoneout or options.recurrent_dropout):
-        return noise
-
-    sizes = [leaf.shape[0] for leaf in jax.tree.leaves(cell_of(spec).carry_types(()))]
-    keys = [jax.random.split(stream(2 * layers + n), 1 + len(sizes)) for n in range(spec.num_cells)]
-
-    def hold(key: jax.Array, rate: float, size: int) -> jax.Array | None:
-        return jax.random.bernoulli(key, rate, (*batch, call.steps, size)) if rate else None
-
-    if rate := options.recurrent_dropout:
-        noise = noise._replace(kept_units=tuple(keep(own[0], rate, sizes[-1]) for own in keys))
-    if options.zoneout:
-        held = (list(map(hold, own[1:], options.zoneout, sizes)) for own in keys)
-        noise = noise._replace(held=tuple(held))
-    return noise
+def _between_layers(call: Call, key: jax.Array) -> tuple[jax.Array | None, ...]:
+    spec, leading = call.spec, (*call.settings.batch_shape, call.settings.steps)
+    if not spec.dropout or spec.num_layers == 1:
+        return ()
+    kept = [
+        jax.random.bernoulli(jax.random.fold_in(key, stream), 1 - spec.dropout, (*leading, width))
+        for stream, width in enumerate(spec._widths()[1:-1])
+    ]
+    return None, *kept
 
 
 def apply(kept: jax.Array, x: jax.Array, rate: float) -> jax.Array:

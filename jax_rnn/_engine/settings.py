@@ -21,3 +21,8 @@ class Settings:
     precision: str | None  # JAX's default matmul precision where the call was traced.
     product_dtype: Narrow | None  # What the factors of matrix products are rounded to.
     implementation: Implementation  # What the user asked for.
+
+    @property
+    def time_axis(self) -> int:
+        """Where the user's arrays have time."""
+        return 0 if self.time_major else len(self.batch_shape)

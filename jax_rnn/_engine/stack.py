@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_rnn._base.rows import at_least_float32
 from jax_rnn._base.sharding import vary_like
 from jax_rnn._base.types import PyTree
 from jax_rnn._cells import cell_of
-from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._engine import layers, noise, time
 from jax_rnn._engine.call import Arguments, Call
 from jax_rnn._engine.devices import on_each_platform, with_rows_in_place
@@ -36,15 +35,14 @@ class _Rows(NamedTuple):
 
 
 def run(runners: Mapping[str, Runner], call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
-    """Returns the final carry, the outputs and, if they are wanted, the carries of all steps."""
-    params, inputs, carry, lengths, mask, resets, reset_carry, key, norms = arguments
-    batch_ndim = len(call.batch_shape)
-    time_axis = 0 if call.time_major else batch_ndim
+    """Returns the final carry, the outputs and, from each recorder, one more result."""
+    params, inputs, carry, lengths, mask, resets, reset_carry, key, wrapper_weights = arguments
+    batch_ndim, time_axis = len(call.settings.batch_shape), call.settings.time_axis
     inputs, mask, resets = time.move_axis((inputs, mask, resets), time_axis, batch_ndim)
     rows = _Rows(inputs, carry, lengths, mask, resets, reset_carry, noise.draw(call, key))
     run_rows = functools.partial(_run_rows, runners, call)
     with jax.named_scope(f"jax_rnn_{type(call.spec).__name__.removesuffix('Spec').lower()}"):
-        final, *timed = with_rows_in_place(run_rows, (params, norms or ()), rows, batch_ndim)
+        final, *timed = with_rows_in_place(run_rows, (params, wrapper_weights), rows, batch_ndim)
     return final, *time.move_axis(timed, batch_ndim, time_axis)
 
 
@@ -64,31 +62,32 @@ def _run_rows(runners: Mapping[str, Runner], call: Call, weights: PyTree, rows: 
     if 0 in inputs.shape:
         final, outputs = carry, vary_like(layers.no_outputs(call, carry, inputs), rows)
     else:
-        mask, restarts = time.real_steps(lengths, mask, call.steps), None
+        mask, restarts = time.real_steps(lengths, mask, call.settings.steps), None
         if resets is not None:
             ways = [runs_backward(spec, way) for way in range(spec.num_directions)]
             restarts = jnp.stack([time.restarts(resets, mask, reverse=b) for b in ways], axis=-1)
-        cells = Cells(weights[0], reset_carry or (), weights[1], masks.kept_units)
-        timed = Timed(inputs, mask, restarts, masks.kept, masks.held)
+        params, wrapper_weights = weights
+        cells = Cells(params, reset_carry or (), wrapper_weights, masks.row_masks)
+        timed = Timed(inputs, mask, restarts, masks.kept, masks.step_masks)
         final, outputs = on_each_platform(
-            runners, functools.partial(_run_with, call), cells, carry, timed, masks.kept_features
+            runners, functools.partial(_run_with, call), cells, carry, timed
         )
 
     results = [final, outputs.y.astype(call.dtype)]
-    if call.options.return_carries:
-        results.append(_carries(call, carry, outputs, mask))
+    for recorder, records in zip(call.recorders, outputs.records, strict=True):
+        results.append(recorder.result(call, carry, _by_cell(records, spec.num_directions), mask))
     results = with_nan_rows(wrong, results)
     return jax.tree.map(lambda a: a.reshape(*batch_shape, *a.shape[1:]), results)
 
 
 def _run_with(
-    call: Call, runner: Runner, cells: Cells, carry: Carry, timed: Timed, kept_features: PyTree
+    call: Call, runner: Runner, cells: Cells, carry: Carry, timed: Timed
 ) -> tuple[Carry, Outputs]:
     """Runs in the backend's type, and returns results in the user's."""
     cast = timed._replace(inputs=timed.inputs.astype(runner.dtype))
     params = cells.params if call.is_packed else cast_floats(cells.params, runner.dtype)
     cells = cast_floats(cells._replace(params=()), runner.dtype)._replace(params=params)
-    arrays: PyTree = (cells, cast_floats(carry, runner.dtype), cast, kept_features)
+    arrays: PyTree = (cells, cast_floats(carry, runner.dtype), cast)
     final, outputs = layers.run(runner, call, *vary_like(arrays, arrays))
     final = jax.tree.map(lambda new, old: new.astype(old.dtype), final, carry)
     if runner.dtype != call.state_dtype and timed.mask is not None:
@@ -96,28 +95,10 @@ def _run_with(
     return final, outputs._replace(y=outputs.y.astype(call.dtype))
 
 
-def _carries(call: Call, initial: Carry, outputs: Outputs, mask: jax.Array | None) -> Carry:
-    """Each cell's carry after each step. At a skipped step it is the one that passes through."""
-
-    def of_cell(index: int, start: jax.Array, history: jax.Array) -> jax.Array:
-        way = index % call.spec.num_directions
-        history = history[..., way].astype(start.dtype)
-        if mask is None or 0 in mask.shape:
-            return history
-        numbers, steps = lax.broadcasted_iota(jnp.int32, mask.shape, 1), mask.shape[1]
-        if runs_backward(call.spec, way):
-            last = lax.cummin(jnp.where(mask, numbers, steps), 1, reverse=True)
-        else:
-            last = lax.cummax(jnp.where(mask, numbers, -1), 1)
-        places = last.reshape(last.shape + (1,) * (history.ndim - 2))
-        passed = jnp.take_along_axis(history, places, axis=1, mode="clip")
-        return time.select_rows((last < 0) | (last == steps), start[:, None], passed)
-
+def _by_cell(layers: tuple[PyTree, ...], directions: int) -> tuple[PyTree, ...]:
+    """Splits each layer's arrays along their last axis, which has the directions."""
     return tuple(
-        jax.tree.map(
-            functools.partial(of_cell, index),
-            start,
-            outputs.carries[index // call.spec.num_directions],
-        )
-        for index, start in enumerate(initial)
+        jax.tree.map(lambda a, way=way: a[..., way], layer)
+        for layer in layers
+        for way in range(directions)
     )

@@ -14,17 +14,23 @@ from jax_rnn._api.layers import rnn
 from jax_rnn._api.pack import check_product_dtype
 from jax_rnn._api.unroll import unroll
 from jax_rnn._backends.choice import check_implementation
-from jax_rnn._base.rounding import Narrow
 from jax_rnn._base.tracing import trace
 from jax_rnn._base.types import Implementation, PyTree, Shape, StepFn
-from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks.arrays import as_flags, as_lengths
 from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
 from jax_rnn._checks.named import as_named, is_named, named_like
 from jax_rnn._checks.scalars import as_flag, as_interval
-from jax_rnn._checks.trees import as_arrays, as_next_carry, as_pair, as_reset_carry, is_key
+from jax_rnn._checks.trees import (
+    as_arrays,
+    as_next_carry,
+    as_pair,
+    as_reset_carry,
+    cast_floats,
+    is_key,
+)
 from jax_rnn._engine import padding, time
 from jax_rnn._engine.padding import Needs
+from jax_rnn._engine.settings import Settings
 from jax_rnn._engine.time import Rules, Steps
 from jax_rnn._flax.batch_axes import BatchAxes
 from jax_rnn._flax.calls import Flagged, Marks, as_flax_returns, flip_real_steps, override
@@ -55,16 +61,10 @@ class Run:
 
     inputs: jax.Array
     marks: Marks
-    batch_shape: Shape
-    time_axis: int
-    product_dtype: Narrow | None
-    implementation: Implementation
-    checkpoint_every: int | None
+    settings: Settings
     carry_axes: BatchAxes
     output_axes: BatchAxes
     return_carry: bool
-    time_major: bool
-    reverse: bool
     keep_order: bool
     carry: PyTree = None
     reset_carry: PyTree = None
@@ -96,15 +96,23 @@ class Run:
             as_flags("mask", marks.mask, leading),
             as_flags("resets", marks.resets, leading),
         )
-        narrow = check_product_dtype(layer.product_dtype)
-        every = as_interval(layer.checkpoint_every)
-        axes, way = BatchAxes(batch_shape), layer.implementation
-        return cls(x, marks, batch_shape, axis, narrow, way, every, axes, axes, **chosen)
+        settings = Settings(
+            batch_shape=batch_shape,
+            steps=leading[axis],
+            time_major=chosen["time_major"],
+            reverse=chosen["reverse"],
+            product_dtype=check_product_dtype(layer.product_dtype),
+            checkpoint_every=as_interval(layer.checkpoint_every),
+            precision=jax.default_matmul_precision.value,
+            implementation=layer.implementation,
+        )
+        axes = BatchAxes(batch_shape)
+        return cls(x, marks, settings, axes, axes, chosen["return_carry"], chosen["keep_order"])
 
     @property
     def one_step(self) -> jax.ShapeDtypeStruct:
         """The type of what the cell is given at a step."""
-        shape = self.batch_shape + self.inputs.shape[len(self.batch_shape) + 1 :]
+        shape = self.settings.batch_shape + self.inputs.shape[len(self.settings.batch_shape) + 1 :]
         return jax.ShapeDtypeStruct(shape, self.inputs.dtype)
 
     def starting_from(
@@ -131,12 +139,14 @@ class Run:
         lengths, mask, resets = self.marks
         if lengths is None and mask is None and resets is None:
             return self
-        axes = BatchAxes.traced(self.batch_shape, self.carry, self.one_step, initialize, step)
+        axes = BatchAxes.traced(
+            self.settings.batch_shape, self.carry, self.one_step, initialize, step
+        )
         needs_rows = self.return_carry or mask is not None or resets is not None
         if needs_rows and (shapes := axes[0].merged(self.carry)):
             raise ValueError(
                 f"The cell's carry has an array of shape {shapes[0]} that merges the batch, "
-                f"{self.batch_shape}, with other axes, so padding and resets cannot find its rows. "
+                f"{self.settings.batch_shape}, with other axes, so padding and resets cannot find its rows. "
                 "Give the batch axes of its own, and reshape inside the cell."
             )
         return dataclasses.replace(self, carry_axes=axes[0], output_axes=axes[1])
@@ -147,38 +157,42 @@ class Run:
 
     def fused(self, cell: Fused) -> RNNResult:
         """Runs an LSTM or GRU as a stack of one layer."""
+        settings = self.settings
         params, x = cell.params, self.inputs
         if cell.dtype is not None:
             params, x = cast_floats(params, cell.dtype), x.astype(cell.dtype)
         finals, outputs = rnn(
-            dataclasses.replace(cell.spec, reverse=self.reverse), params, x, (self.carry,),
-            **self.marks._asdict(), time_major=self.time_major,
+            dataclasses.replace(cell.spec, reverse=settings.reverse), params, x,
+            (self.carry,), **self.marks._asdict(), time_major=settings.time_major,
             reset_carry=None if self.reset_carry is None else (self.reset_carry,),
-            checkpoint_every=self.checkpoint_every, product_dtype=self.product_dtype,
-            implementation=self.implementation,
+            checkpoint_every=settings.checkpoint_every, product_dtype=settings.product_dtype,
+            implementation=settings.implementation,
         )  # fmt: skip
         (final,), outputs = as_flax_returns(finals, outputs, (self.carry,), cell.counts_float32_as)
-        return self._result(final, outputs, flip=self.reverse and not self.keep_order)
+        return self._result(final, outputs, flip=settings.reverse and not self.keep_order)
 
     def unrolled(self, cell: StepFn) -> RNNResult:
         """Runs a cell that changes no state."""
+        settings = self.settings
         final, outputs = unroll(
             cell, self.carry, self.inputs, **self.marks._asdict(), reset_carry=self.reset_carry,
-            batch_ndim=len(self.batch_shape), time_major=self.time_major, reverse=self.reverse,
-            checkpoint_every=self.checkpoint_every, product_dtype=self.product_dtype,
-            implementation=self.implementation,
+            batch_ndim=len(settings.batch_shape), time_major=settings.time_major,
+            reverse=settings.reverse, checkpoint_every=settings.checkpoint_every,
+            product_dtype=settings.product_dtype, implementation=settings.implementation,
         )  # fmt: skip
-        return self._result(final, outputs, flip=self.reverse and not self.keep_order)
+        return self._result(final, outputs, flip=settings.reverse and not self.keep_order)
 
     def check_scan_serves(self, reason: str) -> None:
         """Objects to the options that Flax's scan cannot honour."""
-        for name in ("implementation", "product_dtype"):
-            if getattr(self, name) not in (None, "xla"):
+        settings = self.settings
+        asked = {"implementation": settings.implementation, "product_dtype": settings.product_dtype}
+        for name, value in asked.items():
+            if value not in (None, "xla"):
                 raise ValueError(
-                    f"`{name}` is {getattr(self, name)!r}, but only Flax's scan serves this call, "
+                    f"`{name}` is {value!r}, but only Flax's scan serves this call, "
                     f"since {reason}. Pass {name}=None."
                 )
-        if self.checkpoint_every is not None:
+        if settings.checkpoint_every is not None:
             warnings.warn(
                 f"`checkpoint_every` does nothing here: the call runs in Flax's scan, since "
                 f"{reason}. Use Flax's `remat` on the cell.",
@@ -200,27 +214,30 @@ class Run:
 
         rows = axes.rows_of(self.carry, self.carry)
         by_row = [True] * (len(jax.tree.leaves(rows)) + 1)
-        return padding.needs_of(trace(on_rows, rows, self.one_step)[0], by_row, self.batch_shape)
+        return padding.needs_of(
+            trace(on_rows, rows, self.one_step)[0], by_row, self.settings.batch_shape
+        )
 
     def scanned(self, scan: FlaxScan, needs: Needs | None) -> RNNResult:
         """Runs in Flax's scan. Like Flax it reverses the inputs, so steps get the same keys."""
-        axis, (lengths, mask, resets) = len(self.batch_shape), self.marks
-        mask, resets = time.move_axis((mask, resets), self.time_axis, axis)
+        settings = self.settings
+        axis, (lengths, mask, resets) = len(settings.batch_shape), self.marks
+        mask, resets = time.move_axis((mask, resets), settings.time_axis, axis)
         wrong, (mask, resets) = wrong_rows((mask, resets), axis), as_booleans((mask, resets))
-        real = time.real_steps(lengths, mask, self.inputs.shape[self.time_axis])  # type: ignore[arg-type]
-        restart = None if resets is None else time.restarts(resets, real, reverse=self.reverse)
-        steps = Steps(self.inputs, *time.move_axis((real, restart), axis, self.time_axis))
-        if self.reverse:
+        real = time.real_steps(lengths, mask, settings.steps)  # type: ignore[arg-type]
+        restart = None if resets is None else time.restarts(resets, real, reverse=settings.reverse)
+        steps = Steps(self.inputs, *time.move_axis((real, restart), axis, settings.time_axis))
+        if settings.reverse:
             steps = self._flipped(steps)
         guarded = functools.partial(self._guarded, self._rules(steps, needs))
-        final, outputs = scan(guarded, self.carry, time.move_axis(steps, self.time_axis, 0))
+        final, outputs = scan(guarded, self.carry, time.move_axis(steps, settings.time_axis, 0))
         if wrong is not None:
             final = _with_nan_rows(wrong, self.carry_axes, final)
             outputs = jax.vmap(functools.partial(_with_nan_rows, wrong, self.output_axes))(outputs)
-        if self.reverse and self.keep_order:
+        if settings.reverse and self.keep_order:
             outputs = self._in_input_order(outputs)
         outputs = jax.tree.map(
-            lambda y: jnp.moveaxis(y, 0, min(self.time_axis, y.ndim - 1)), outputs
+            lambda y: jnp.moveaxis(y, 0, min(settings.time_axis, y.ndim - 1)), outputs
         )
         return self._result(final, outputs, flip=False)
 
@@ -230,24 +247,24 @@ class Run:
         rules = Rules(None if self.reset_carry is None else rows_of(self.reset_carry))
         if needs is None:
             return rules
-        steps = time.move_axis(steps, self.time_axis, len(self.batch_shape))
+        steps = time.move_axis(steps, self.settings.time_axis, len(self.settings.batch_shape))
         return padding.stand_ins(needs, rows_of(self.carry), steps, rules, reverse=False)
 
     def _guarded(
         self, rules: Rules, cell: StepFn, carry: PyTree, step: Steps
     ) -> tuple[PyTree, PyTree]:
         """One step under the rules for padding, which leave arrays without batch axes alone."""
-        given: list[PyTree] = []
+        whole: list[PyTree] = []  # The new carry and the output, with all their arrays.
         axes = self.carry_axes
 
         def on_rows(rows: PyTree, x: jax.Array, _: object) -> tuple[PyTree, PyTree]:
             new, y = as_pair(cell(axes.with_rows(rows, carry), x), function="cell")
             new, y = as_next_carry(new, carry, function="cell"), as_arrays("y", y)
-            given.extend((new, y))
+            whole.extend((new, y))
             return axes.rows_of(new, new), self.output_axes.rows_of(y, y)
 
         new, y = time.guarded_step(on_rows, axes.rows_of(carry, carry), step, rules)
-        return axes.with_rows(new, given[0]), self.output_axes.with_rows(y, given[1])
+        return axes.with_rows(new, whole[0]), self.output_axes.with_rows(y, whole[1])
 
     def _in_input_order(self, outputs: PyTree) -> PyTree:
         """Flips time-major outputs, wherever they have the batch axes."""
@@ -257,15 +274,17 @@ class Run:
         def flip(y: jax.Array, place: int | None) -> jax.Array:
             if place is None:
                 return jnp.flip(y, 0)
-            like_inputs = jnp.moveaxis(axes.moved(y, 1 + place, 1), 0, self.time_axis)
-            flipped = jnp.moveaxis(self._flipped(like_inputs), self.time_axis, 0)
+            like_inputs = jnp.moveaxis(axes.moved(y, 1 + place, 1), 0, self.settings.time_axis)
+            flipped = jnp.moveaxis(self._flipped(like_inputs), self.settings.time_axis, 0)
             return axes.moved(flipped, 1, 1 + place)
 
         return jax.tree.unflatten(structure, map(flip, leaves, places))
 
     def _flipped(self, tree: PyTree) -> PyTree:
-        leading = len(self.batch_shape) + 1
-        return jax.tree.map(lambda a: flip_real_steps(a, self.marks, self.time_axis, leading), tree)
+        leading = len(self.settings.batch_shape) + 1
+        return jax.tree.map(
+            lambda a: flip_real_steps(a, self.marks, self.settings.time_axis, leading), tree
+        )
 
     def _result(self, final: PyTree, outputs: PyTree, *, flip: bool) -> RNNResult:
         outputs = self._flipped(outputs) if flip else outputs

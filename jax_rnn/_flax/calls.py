@@ -11,10 +11,10 @@ from jax_rnn import research
 from jax_rnn._api.layers import CarryLike, Features
 from jax_rnn._base.rows import at_least_float32
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
-from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks.arrays import as_features, as_float_dtype, is_float
 from jax_rnn._checks.named import named_like
 from jax_rnn._checks.scalars import as_flag, as_rate
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._engine.time import without_keys
 from jax_rnn._flax.stored import Weights, start_for
 from jax_rnn._params import Carry

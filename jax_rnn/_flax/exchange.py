@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from jax_rnn._api.layers import ParamsLike
 from jax_rnn._base.types import PyTree
-from jax_rnn._cells.protocol import cast_floats
 from jax_rnn._checks.arrays import as_float_dtype, is_float
+from jax_rnn._checks.trees import cast_floats
 from jax_rnn._flax.calls import Layered, noise_in_use
 from jax_rnn._flax.stored import Layout, Stored, Weights
 from jax_rnn._spec import Spec, check_spec

@@ -12,6 +12,7 @@ from jax_rnn._base.rows import at_least_float32
 from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.layer_norm import LayerNormParams, check_layer_norm, init_layer_norm
+from jax_rnn._cells.shapes import cell_carry_types
 from jax_rnn._checks.arrays import is_float
 from jax_rnn._checks.named import named_like
 from jax_rnn._checks.trees import as_reset_carry
@@ -110,7 +111,9 @@ def read_numbered(cells: Stored) -> tuple[CellParams, ...]:
 
 def read_start(spec: Spec, stored: Stored) -> Carry:
     """The learned carry. Counters and other leaves that cannot be learned are `zero_carry`'s."""
-    learned = unnest(stored, _learnable((cell_of(spec).carry_types(()),) * spec.num_cells), START)
+    learned = unnest(
+        stored, _learnable((cell_carry_types(cell_of(spec), ()),) * spec.num_cells), START
+    )
     return completed(learned, zero_carry(spec))
 
 

@@ -27,12 +27,6 @@ class BalancedMatrix:
     matrix: jax.Array
     balance: jax.Array  # One for each column.
 
-    def __len__(self) -> int:
-        return len(self.matrix)
-
-    def __getitem__(self, rows: slice) -> "BalancedMatrix":
-        return BalancedMatrix(self.matrix[rows], self.balance)
-
 
 @jax.jit
 def column_balance(matrix: jax.Array) -> jax.Array:

@@ -9,10 +9,14 @@ import numpy as np
 
 from jax_rnn._base.types import PyTree
 from jax_rnn._cells import cell_of
+from jax_rnn._cells.shapes import cell_param_types
 from jax_rnn._checks.arrays import as_float_array, is_float
 from jax_rnn._params import CellParams, StackParams
 from jax_rnn._spec import GatedSpec, Spec, check_spec
 from jax_rnn._weights.trees import cell_shapes, check_params, param_types
+
+# cuDNN's order for gated cells: the vector holds a section of every cell before it holds the next.
+_SECTIONS = {"w_ih": 0, "w_hh": 0, "w_hr": 0, "b_ih": 1, "b_hh": 1, "peephole": 2}
 
 
 def _layout(spec: Spec) -> list[tuple[int, jax.ShapeDtypeStruct]]:
@@ -24,7 +28,9 @@ def _layout(spec: Spec) -> list[tuple[int, jax.ShapeDtypeStruct]]:
                 f"A flat vector holds real floats, but `params{jax.tree_util.keystr(path)}` has "
                 f"type {leaf.dtype}. Keep the parameters as a tree."
             )
-    leaves.sort(key=lambda item: cell_of(spec).flat_section(item[1][0][1:]))
+    if isinstance(spec, GatedSpec):
+        sections = {number: _SECTIONS[path[-1].name] for number, (path, _) in leaves}
+        leaves.sort(key=lambda item: sections[item[0]])
     return [(number, leaf) for number, (_, leaf) in leaves]
 
 
@@ -43,7 +49,8 @@ def params_size(spec: Spec) -> int:
 
     if not jax.export.is_symbolic_dim(spec.num_layers):
         return count(param_types(spec))
-    first, later = map(cell_of(spec).param_types, (spec.input_size, spec.output_size))
+    first = cell_param_types(cell_of(spec), spec.input_size)
+    later = cell_param_types(cell_of(spec), spec.output_size)
     return spec.num_directions * (count(first) + (spec.num_layers - 1) * count(later))
 
 

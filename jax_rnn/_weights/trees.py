@@ -1,5 +1,6 @@
 """A whole stack's parameters and carry: their first values and their checks."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,16 +12,26 @@ from jax_rnn._base.sharding import with_rows_placed_like
 from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._cells import cell_of
 from jax_rnn._cells.gated import DEFAULT_INITIALIZERS, gated_cell
-from jax_rnn._checks.arrays import as_array, as_float_dtype, as_key, is_float
+from jax_rnn._cells.shapes import cell_carry_types, cell_param_types
+from jax_rnn._checks.arrays import (
+    as_array,
+    as_float_array,
+    as_float_dtype,
+    as_key,
+    check_initializer,
+    is_float,
+)
+from jax_rnn._checks.named import as_named
 from jax_rnn._checks.scalars import as_size
-from jax_rnn._params import Carry, Initializer, StackParams
-from jax_rnn._spec import GatedSpec, Spec, cell_input_sizes, check_spec
+from jax_rnn._checks.trees import as_tree_like
+from jax_rnn._params import Carry, CellParams, Initializer, LSTMCarry, StackParams
+from jax_rnn._spec import GatedSpec, LSTMSpec, Spec, cell_input_sizes, check_spec
 from jax_rnn._weights.packed import PackedCell, is_packed
 
 
 def param_types(spec: Spec) -> StackParams:
     """The shapes and types of the stack's parameters."""
-    return tuple(map(cell_of(spec).param_types, cell_input_sizes(spec)))
+    return tuple(cell_param_types(cell_of(spec), size) for size in cell_input_sizes(spec))
 
 
 def cell_shapes(spec: GatedSpec) -> list[dict[str, Shape]]:
@@ -63,19 +74,32 @@ def init(
     """
     check_spec(spec)
     key, dtype = as_key("key", key), as_float_dtype("dtype", dtype)
-    chosen = zip(
-        DEFAULT_INITIALIZERS.items(), (kernel_init, recurrent_kernel_init, bias_init), strict=True
-    )
-    given = {name: value for (name, default), value in chosen if value is not default}
+    initializers = {
+        "kernel_init": kernel_init,
+        "recurrent_kernel_init": recurrent_kernel_init,
+        "bias_init": bias_init,
+    }
+    init_cell = cell_of(spec).init
+    if isinstance(spec, GatedSpec):
+        for name, initializer in initializers.items():
+            check_initializer(name, initializer)
+        init_cell = functools.partial(gated_cell(spec).init, initializers=initializers)
+    else:
+        for name, initializer in initializers.items():
+            if initializer is not DEFAULT_INITIALIZERS[name]:
+                raise ValueError(
+                    f"`{name}` does not apply to a {type(spec).__name__}, whose cells draw their "
+                    "own parameters. Leave it out."
+                )
     return tuple(
-        cell_of(spec).init_with(jax.random.fold_in(key, index), size, dtype, given)
+        init_cell(jax.random.fold_in(key, index), size, dtype)
         for index, size in enumerate(cell_input_sizes(spec))
     )
 
 
 def build_carry(spec: Spec, leaf: Callable[[int], PyTree]) -> Carry:
     """A carry of vectors, whose leaves come from `leaf(features)`."""
-    types = (cell_of(spec).carry_types(()),) * spec.num_cells
+    types = (cell_carry_types(cell_of(spec), ()),) * spec.num_cells
     return jax.tree.map(lambda vector: leaf(*vector.shape), types)
 
 
@@ -147,12 +171,45 @@ def check_params(spec: Spec, params: object) -> StackParams:
     cells = zip(
         check_cell_count("params", params, spec, "init"), cell_input_sizes(spec), strict=True
     )
-    check = cell_of(spec).check_params
-    return tuple(check(f"params[{index}]", *cell) for index, cell in enumerate(cells))
+    return tuple(
+        _check_cell_params(spec, f"params[{index}]", cell_params, input_size)
+        for index, (cell_params, input_size) in enumerate(cells)
+    )
+
+
+def _check_cell_params(spec: Spec, name: str, params: object, input_size: int) -> PyTree:
+    advice = "Use the spec that these parameters were made for."
+    if not isinstance(spec, GatedSpec):
+        return as_tree_like(name, params, cell_param_types(cell_of(spec), input_size), advice)
+    if not isinstance(params, CellParams):
+        raise TypeError(f"`{name}` must be CellParams, but got {type(params).__name__}.")
+    shapes = gated_cell(spec).shapes(input_size)
+
+    def check(field: str, value: object) -> PyTree:
+        array = None if value is None else as_float_array(f"{name}.{field}", value)
+        shape = None if array is None else array.shape
+        if shape != shapes.get(field):
+            raise ValueError(
+                f"`{name}.{field}` {'is None' if shape is None else f'has shape {shape}'}, but "
+                f"the spec needs {shapes.get(field)}. {advice}"
+            )
+        return array
+
+    return CellParams(*map(check, params._fields, params))
 
 
 def check_carry(spec: Spec, carry: object, batch_shape: Shape) -> Carry:
     """Returns `carry` as a tuple of cell states, or raises if it does not fit."""
-    states = enumerate(check_cell_count("carry", carry, spec, "zero_carry"))
-    check = cell_of(spec).check_carry
-    return tuple(check(f"carry[{index}]", state, batch_shape) for index, state in states)
+    states = check_cell_count("carry", carry, spec, "zero_carry")
+    types = cell_carry_types(cell_of(spec), batch_shape)
+
+    def check(name: str, state: object) -> PyTree:
+        if isinstance(spec, LSTMSpec):
+            if not isinstance(state, tuple | list) or len(state) != 2:
+                raise TypeError(
+                    f"`{name}` must be LSTMCarry(c, h), but got {type(state).__name__}."
+                )
+            state = as_named(name, state, LSTMCarry)
+        return as_tree_like(name, state, types, f"Build it with zero_carry(spec, {batch_shape}).")
+
+    return tuple(check(f"carry[{index}]", state) for index, state in enumerate(states))

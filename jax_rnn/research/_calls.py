@@ -8,13 +8,18 @@ from jax.typing import DTypeLike
 from jax_rnn._api.layers import CarryLike, Features, ParamsLike, as_one_step, check_call
 from jax_rnn._backends import stacks
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree
-from jax_rnn._cells import cell_of
-from jax_rnn._cells.gated import GatedCell
 from jax_rnn._cells.layer_norm import LayerNormParams, check_layer_norm
 from jax_rnn._checks.scalars import as_flag, as_number, as_rate
-from jax_rnn._engine.call import Options
+from jax_rnn._engine.wrappers import ByWrapper, Wrapper
 from jax_rnn._params import Carry
-from jax_rnn._spec import Spec, check_spec
+from jax_rnn._spec import GatedSpec, LSTMSpec, Spec, check_spec
+from jax_rnn.research._wrappers import (
+    InputDropout,
+    LayerNorm,
+    RecurrentDropout,
+    ReturnCarries,
+    Zoneout,
+)
 
 
 def rnn(
@@ -67,13 +72,13 @@ def rnn(
         >>> research.rnn(spec, params, jnp.ones((2, 5, 3)), layer_norm=norms, zoneout=0.1)[1].shape
         (2, 5, 8)
     """
-    options = _check_options(
+    wrappers, wrapper_weights = _as_wrappers(
         spec, layer_norm, epsilon, zoneout, input_dropout, recurrent_dropout, return_carries,
         dropout_key is not None,
     )  # fmt: skip
     return stacks.run_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
-        dropout_key, checkpoint_every, implementation, *options, product_dtype,
+        dropout_key, checkpoint_every, implementation, wrappers, wrapper_weights, product_dtype,
     ))  # fmt: skip
 
 
@@ -109,13 +114,13 @@ def explain(
         >>> "zoneout" in research.explain(spec, params, inputs, zoneout=0.1)
         True
     """
-    options = _check_options(
+    wrappers, wrapper_weights = _as_wrappers(
         spec, layer_norm, epsilon, zoneout, input_dropout, recurrent_dropout, return_carries,
         dropout_key is not None,
     )  # fmt: skip
     return stacks.explain_stack(*check_call(
         spec, params, inputs, carry, seq_lengths, mask, resets, reset_carry, time_major,
-        dropout_key, checkpoint_every, implementation, *options, product_dtype,
+        dropout_key, checkpoint_every, implementation, wrappers, wrapper_weights, product_dtype,
     ))  # fmt: skip
 
 
@@ -160,7 +165,7 @@ def step(
     return final, outputs[0]
 
 
-def _check_options(
+def _as_wrappers(
     spec: Spec,
     layer_norm: Sequence[LayerNormParams] | None,
     epsilon: float,
@@ -169,27 +174,33 @@ def _check_options(
     recurrent_dropout: float,
     return_carries: bool,
     has_key: bool,
-) -> tuple[Options, tuple[LayerNormParams, ...] | None]:
+) -> tuple[tuple[Wrapper, ...], tuple[ByWrapper, ...]]:
+    """Checks the options, and returns the wrappers of those in use, and their weights."""
     check_spec(spec)
-    norms = None if layer_norm is None else check_layer_norm(spec, layer_norm)
+    norms = () if layer_norm is None else check_layer_norm(spec, layer_norm)
     if (epsilon := as_number("epsilon", epsilon)) <= 0:
         raise ValueError(f"`epsilon` must be above 0, but got {epsilon}.")
-    cell = cell_of(spec)
-    count = 2 if isinstance(cell, GatedCell) and cell.has_cell_state else 1
+    count = 2 if isinstance(spec, LSTMSpec) else 1
     is_pair = count == 2 and isinstance(zoneout, tuple | list) and len(zoneout) == 2
     rates = tuple(as_rate("zoneout", rate) for rate in (zoneout if is_pair else [zoneout] * count))  # type: ignore[union-attr]
     recurrent_dropout = as_rate("recurrent_dropout", recurrent_dropout)
     for name, rate in (("zoneout", max(rates)), ("recurrent_dropout", recurrent_dropout)):
-        if rate and not isinstance(cell, GatedCell):
+        if rate and not isinstance(spec, GatedSpec):
             raise TypeError(
                 f"`{name}` needs an LSTMSpec, GRUSpec or ElmanSpec, not a {type(spec).__name__}."
             )
-    options = Options(
-        layer_norm=norms is not None,
-        zoneout=rates if any(rates) else (),
-        recurrent_dropout=recurrent_dropout * has_key,
-        return_carries=as_flag("return_carries", return_carries),
-        input_dropout=as_rate("input_dropout", input_dropout) * has_key,
-        epsilon=epsilon,
-    )
-    return options, norms
+    return_carries = as_flag("return_carries", return_carries)
+    input_dropout = as_rate("input_dropout", input_dropout)
+
+    wrappers: list[Wrapper] = []
+    if norms:
+        wrappers.append(LayerNorm(epsilon))
+    if any(rates):
+        wrappers.append(Zoneout(rates))
+    if recurrent_dropout and has_key:
+        wrappers.append(RecurrentDropout(recurrent_dropout))
+    if input_dropout and has_key:
+        wrappers.append(InputDropout(input_dropout))
+    if return_carries:
+        wrappers.append(ReturnCarries())
+    return tuple(wrappers), tuple({LayerNorm.name: norm} for norm in norms)

@@ -32,7 +32,6 @@ def numpy_step(params, h, x):
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_the_new_cell_is_a_layer(new_spec, implementation):
-    """So many units for so few rows take the scan's own rule for gradients."""
     spec, steps = new_spec(3, 40, bidirectional=True), any_cell.draw_steps()
     start = jax.device_get(jax_rnn.zero_carry(spec, 4))
     params = jax_rnn.init(jax.random.key(0), spec)

@@ -1,4 +1,7 @@
-"""With many more units than rows, the scan takes products and weight gradients out of its loop."""
+"""With many more units than rows, a step's time goes into the weights, so their layout matters."""
+
+import math
+import re
 
 import jax
 import numpy as np
@@ -7,7 +10,6 @@ import rnn_cases
 from rnn_cases import assert_close
 
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec
-from jax_rnn._base.compat import jaxprs_in_params
 
 GRADIENT = rnn_cases.TOLERANCES["float32"][1]
 SPECS = [
@@ -21,44 +23,37 @@ SPECS = [
 
 
 @pytest.mark.parametrize("spec", SPECS)
-def test_values_and_gradients(spec):
+def test_values_and_gradients_with_products_outside_the_loop(spec):
     case = rnn_cases.draw(spec, 2, 7, rnn_cases.STEP_ARGUMENTS)
     with jax.default_matmul_precision("highest"):
-        values = rnn_cases.infer(case.with_padding(np.nan), "xla")
-        got = rnn_cases.train(case.with_padding(np.nan), "xla")
+        values = rnn_cases.infer(case.with_padding(np.nan), "hoisted")
+        got = rnn_cases.train(case.with_padding(np.nan), "hoisted")
     expected = rnn_cases.expected(case)
     assert_close(values, expected.values)
     assert_close(got.values, expected.values)
     assert_close(got.gradients, expected.gradients, GRADIENT)
 
 
-@pytest.mark.parametrize("spec", [LSTMSpec(3, 8), GRUSpec(3, 8)])
-def test_second_derivatives_equal_those_of_a_wide_batch(spec):
-    wide = rnn_cases.draw(spec, 2, 4)
-
-    @jax.jit
-    def curvature(params, inputs):
-        def loss(params):
-            outputs = rnn_cases.layer(wide, "xla")(params, inputs)[1]
-            return (outputs[0] ** 2).sum()
-
-        return jax.grad(lambda p: rnn_cases.inner(jax.grad(loss)(p), params))(params)
-
+@pytest.mark.parametrize("spec", [SPECS[0], SPECS[3]])
+def test_a_single_step_has_no_loop_and_on_a_cpu_puts_the_weights_first(spec):
+    case = rnn_cases.draw(spec, 2, 1, rnn_cases.STEP_ARGUMENTS)
     with jax.default_matmul_precision("highest"):
-        narrow, expected = (curvature(wide.params, x) for x in (wide.inputs[:1], wide.inputs))
-    assert_close(narrow, expected, GRADIENT)
+        got = rnn_cases.train(case.with_padding(np.nan), "xla")
+    expected = rnn_cases.expected(case)
+    assert_close(got.values, expected.values)
+    assert_close(got.gradients, expected.gradients, GRADIENT)
+
+    program = jax.jit(rnn_cases.layer(case, "xla")).lower(case.params, case.inputs).as_text()
+    assert "stablehlo.while" not in program
+    assert ("optimization_barrier" in program) == (jax.default_backend() == "cpu")
 
 
 def test_a_reset_before_gru_cuts_and_turns_its_weights_outside_the_loop():
     spec = GRUSpec(3, 64, reset_after=False)
     case = rnn_cases.draw(spec, 1, 7)
-    program = jax.make_jaxpr(rnn_cases.layer(case, "xla"))(case.params, case.inputs).jaxpr
-
-    def largest_in_loops(jaxpr, in_loop):
-        for equation in jaxpr.eqns:
-            if in_loop:
-                yield max(variable.aval.size for variable in equation.outvars)
-            for inner in jaxprs_in_params(equation.params):
-                yield from largest_in_loops(inner, in_loop or equation.primitive.name == "scan")
-
-    assert max(largest_in_loops(program, False)) < 64 * 64
+    program = jax.jit(rnn_cases.layer(case, "hoisted")).lower(case.params, case.inputs)
+    from_the_loop_on = program.as_text().partition("stablehlo.while")[2]
+    shapes = re.findall(
+        r"stablehlo\.(?:slice|transpose) .*-> tensor<([\dx]+)xf32>", from_the_loop_on
+    )
+    assert max(math.prod(map(int, shape.split("x"))) for shape in shapes) < 64 * 64

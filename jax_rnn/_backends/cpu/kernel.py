@@ -40,7 +40,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 def _in_memory_order(call: Call, steps: Any) -> Any:
     """Swaps batch and time if that undoes the user's layout. It is its own inverse."""
-    return steps.swapaxes(1, 2) if call.time_major and steps is not None else steps
+    return steps.swapaxes(1, 2) if call.settings.time_major and steps is not None else steps
 
 
 def _cell_arrays(params: CellParams | PackedCell, carry: Any) -> list[Any]:
@@ -86,10 +86,10 @@ def _launch(
             cell=np.int64(cell),
             directions=np.int64(spec.num_directions),
             reverse=spec.reverse,
-            time_major=call.time_major,
+            time_major=call.settings.time_major,
             forget_bias=np.float32(getattr(spec, "forget_bias", 0.0)),
             cell_clip=np.float32(getattr(spec, "cell_clip", None) or np.inf),
-            format=np.int64(runtime.FORMATS[call.product_dtype]),
+            format=np.int64(runtime.FORMATS[call.settings.product_dtype]),
             packed_units=np.int64(spec.hidden_size if call.is_packed else 0),
             balanced=call.is_packed and operands.weights[0].layout.is_balanced,
         )
@@ -152,7 +152,7 @@ class CpuKernel(LayerKernel):
 
     def describe(self, call: Call) -> str:
         weights = " on packed weights" if call.is_packed else ""
-        return f"the native kernel{weights}, {runtime.describe(call.product_dtype)}"
+        return f"the native kernel{weights}, {runtime.describe(call.settings.product_dtype)}"
 
     def compute_dtype(self, call: Call) -> np.dtype:
         return np.dtype(np.float32)
@@ -219,7 +219,11 @@ class CpuKernel(LayerKernel):
             w_ih, w_hh, b_ih, b_hh, peephole = arrays
             cell = CellParams(w_ih, w_hh, b_ih, b_hh, peephole=peephole)
             if matrices_in_xla:
-                factors = rounded(factors, call.product_dtype) if call.product_dtype else factors
+                factors = (
+                    rounded(factors, call.settings.product_dtype)
+                    if call.settings.product_dtype
+                    else factors
+                )
                 cell = _add_matrix_gradients(spec, cell, _in_memory_order(call, factors))
             weights.append(cell)
             shares.append(_in_memory_order(call, share))

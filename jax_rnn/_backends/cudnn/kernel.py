@@ -73,11 +73,11 @@ class CudnnKernel(LayerKernel):
     def refusal(self, call: Call) -> str | None:
         if reason := cells.inexpressible(call.spec):
             return reason
-        if call.is_packed or call.product_dtype:
+        if call.is_packed or call.settings.product_dtype:
             return "cuDNN takes neither packed weights nor a `product_dtype`"
         if call.has_resets:
             return "cuDNN has no `resets`"
-        if call.steps == 1 and call.implementation is None:
+        if call.settings.steps == 1 and call.implementation is None:
             return "a single step has no loop for cuDNN to fuse"
         if call.dtype == jnp.bfloat16 and not self.unavailable():
             version = self.runtime.version
@@ -110,7 +110,7 @@ class CudnnKernel(LayerKernel):
         return None
 
     def describe(self, call: Call) -> str:
-        rows = math.prod(call.batch_shape)
+        rows = math.prod(call.settings.batch_shape)
         infers, trains = (self.choose(call, rows, training) for training in (False, True))
         algorithm = infers.algorithm.name
         if trains != infers:
