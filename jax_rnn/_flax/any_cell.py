@@ -139,14 +139,13 @@ class Run:
         lengths, mask, resets = self.marks
         if lengths is None and mask is None and resets is None:
             return self
-        axes = BatchAxes.traced(
-            self.settings.batch_shape, self.carry, self.one_step, initialize, step
-        )
+        batch_shape = self.settings.batch_shape
+        axes = BatchAxes.traced(batch_shape, self.carry, self.one_step, initialize, step)
         needs_rows = self.return_carry or mask is not None or resets is not None
         if needs_rows and (shapes := axes[0].merged(self.carry)):
             raise ValueError(
                 f"The cell's carry has an array of shape {shapes[0]} that merges the batch, "
-                f"{self.settings.batch_shape}, with other axes, so padding and resets cannot find its rows. "
+                f"{batch_shape}, with other axes, so padding and resets cannot find its rows. "
                 "Give the batch axes of its own, and reshape inside the cell."
             )
         return dataclasses.replace(self, carry_axes=axes[0], output_axes=axes[1])
