@@ -63,6 +63,11 @@ class Traced:
         return self._rules is not None
 
     @property
+    def argument_types(self) -> PyTree:
+        """The abstract values of the arguments."""
+        return jax.tree.unflatten(self.in_tree, [var.aval for var in self.jaxpr.invars])
+
+    @property
     def result_types(self) -> PyTree:
         """The abstract values of the results."""
         return jax.tree.unflatten(self.out_tree, [var.aval for var in self.jaxpr.outvars])

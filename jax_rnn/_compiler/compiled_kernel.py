@@ -93,7 +93,7 @@ class CompiledKernel(Kernel[Settings]):
             traced, constants = loops.trace_cell(cell, carry, inputs, len(shape), False)
             loop = Loop(traced, dataclasses.replace(call, batch_shape=shape))
             arrays = Arrays(constants, carry, Steps(inputs, mask), Rules())
-            return Results(*run_on(emitter, loop, loops.with_stand_ins(loop, arrays)))
+            return Results(*run_on(emitter, *loops.with_stand_ins(loop, arrays)))
 
         # The step was traced for one batch, and `vmap` may have joined several.
         rows = len(operands.carry[0])

@@ -55,10 +55,22 @@ def trace_cell(
     return trace(cell, jax.tree.map(jax.typeof, carry), x, time)
 
 
-def with_stand_ins(loop: Loop, arrays: Arrays) -> Arrays:
-    """The same arrays, with what is safe to show the cell at a skipped step."""
-    constants, rules = padding.with_stand_ins(loop.cell, *arrays, reverse=loop.settings.reverse)
-    return arrays._replace(constants=constants, rules=rules)
+def of_rows(
+    settings: Settings, step: TimedStep, carry: PyTree, steps: Steps, rules: Rules
+) -> tuple[Loop, Arrays]:
+    """Traces a layer's step, whose arrays have one axis of rows."""
+    cell, constants = trace_cell(step, carry, steps.inputs, 1, False)
+    rows = jax.tree.leaves(steps)[0].shape[:1]
+    loop = Loop(cell, dataclasses.replace(settings, batch_shape=rows))
+    return loop, Arrays(constants, carry, steps, rules)
+
+
+def with_stand_ins(loop: Loop, arrays: Arrays) -> tuple[Loop, Arrays]:
+    """The same loop, with what is safe to show the cell at a skipped step."""
+    cell, constants, rules = padding.with_stand_ins(
+        loop.cell, *arrays, reverse=loop.settings.reverse
+    )
+    return Loop(cell, loop.settings), arrays._replace(constants=constants, rules=rules)
 
 
 def length(loop: Loop, steps: Steps) -> int:

@@ -6,9 +6,10 @@ It has them at a real step, so it is shown one of those again, with gradients st
 only done if it treats its rows apart, since no real row can then tell.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ import numpy as np
 from jax import lax
 
 from jax_rnn._base import compat
+from jax_rnn._base.lists import replaced
+from jax_rnn._base.replacing import call_replacing
 from jax_rnn._base.tracing import Traced, trace
 from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._checks.trees import is_key
@@ -56,21 +59,21 @@ def with_stand_ins(
     rules: Rules,
     *,
     reverse: bool,
-) -> tuple[list[jax.Array], Rules]:
-    """The constants and rules with which a loop over a cell of `(carry, x, time)` is safe."""
+) -> tuple[Traced, list[jax.Array], Rules]:
+    """The cell of `(carry, x, time)`, its constants and the rules with which the loop is safe."""
     if steps.real is None or 0 in steps.real.shape:
-        return constants, rules
+        return cell, constants, rules
     if rules.shown_inputs is not None and cell.jaxpr.effects:  # It can tell what it is shown.
-        return constants, rules
+        return cell, constants, rules
     by_row = [True] * len(jax.tree.leaves((carry, steps.inputs))) + [False] * (
         steps.time is not None
     )
     needs = needs_of(cell, by_row, steps.real.shape[:-1])
     if needs is None:
-        return constants, rules
+        return cell, constants, rules
     if not needs.zeros_serve:
-        constants = _spared(constants, needs.constants_by_row, steps.real.any(-1))
-    return constants, stand_ins(needs, carry, steps, rules, reverse=reverse)
+        cell, constants = _spared(cell, constants, needs.constants_by_row, steps.real.any(-1))
+    return cell, constants, stand_ins(needs, carry, steps, rules, reverse=reverse)
 
 
 def stand_ins(needs: Needs, carry: PyTree, steps: Steps, rules: Rules, *, reverse: bool) -> Rules:
@@ -104,21 +107,39 @@ def call_for_rows(
         return traced(constants, select_rows(real, arguments, _stopped(shown)))
     if earlier is not None:
         return traced(constants, select_rows(real, arguments, _stopped(earlier)))
-    return traced(_spared(constants, needs.constants_by_row, real), _lent(real, arguments))
+    traced, constants = _spared(traced, constants, needs.constants_by_row, real)
+    return traced(constants, _lent(real, arguments))
 
 
-def _spared(constants: list[jax.Array], by_row: Sequence[bool], real: jax.Array) -> list[jax.Array]:
+def _spared(
+    function: Traced, constants: list[jax.Array], by_row: Sequence[bool], real: jax.Array
+) -> tuple[Traced, list[jax.Array]]:
     """An empty row borrows another's constants too. If all are empty, none has a gradient."""
-    lent = iter(_lent(real, list(itertools.compress(constants, by_row))))
+    any_is_real = real.any()
 
-    def spare(constant: jax.Array, is_by_row: bool) -> jax.Array:
-        if is_by_row:
-            return next(lent)
-        if not _may_be_learned(constant):
-            return constant
-        return jnp.where(real.any(), constant, lax.stop_gradient(constant))
+    def fits(array: jax.Array) -> bool:
+        """Under `shard_map`, whether it keeps its type when it depends on this device's rows."""
+        return compat.varying_axes(real) <= compat.varying_axes(array)
 
-    return list(map(spare, constants, by_row))
+    def guarded(array: jax.Array) -> jax.Array:
+        if not _may_be_learned(array) or not fits(array):
+            return array
+        return jnp.where(any_is_real, array, lax.stop_gradient(array))
+
+    borrows = [flag and fits(constant) for constant, flag in zip(constants, by_row, strict=True)]
+    lent = _lent(real, list(itertools.compress(constants, borrows)))
+    spared = replaced(map(guarded, constants), borrows, lent)
+    if all(map(fits, filter(_may_be_learned, constants))):
+        return function, spared
+
+    # What devices share is guarded where it becomes each device's own.
+    def guard_results(eqn: Any, *operands: jax.Array) -> list[jax.Array]:
+        return list(map(guarded, compat.bind(eqn, operands)))
+
+    run = functools.partial(
+        call_replacing, "pvary", guard_results, functools.partial(function, spared)
+    )
+    return trace(run, *function.argument_types)
 
 
 def _may_be_learned(constant: jax.Array) -> bool:

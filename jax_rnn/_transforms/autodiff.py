@@ -252,7 +252,8 @@ def _backward_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static
     arrays = iter(_as_arrays(list(cotangents)))
     tangents = PerOperand(*([next(arrays) if w else None for w in part] for part in static.wanted))
     plain = dataclasses.replace(static, weight_sets=None, wanted=None)
-    changes = definitions.like_given(given, _tangent(plain, operands, saved, tangents))
+    present = jax.tree.map(lambda _: True, given, is_leaf=_is_symbolic)
+    changes = definitions.like_given(present, _tangent(plain, operands, saved, tangents))
     pairs = zip(_leaves(given), jax.tree.leaves(changes), strict=True)
     flat = [change if ad.is_undefined_primal(leaf) else None for leaf, change in pairs]
     return [None] * (len(leaves) - len(flat)) + flat

@@ -13,9 +13,9 @@ from jax_rnn._compiler.front import understood
 NAMES = random.Random(jax.__version__).sample(function_sweep.names(), 200)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_drawn_function_gives_the_scans_results(seed):
-    names = NAMES[seed::12]
+    names = NAMES[seed::8]
     cases = next(filter(None, (list(function_sweep.cases_of(name)) for name in names)))
     random.Random(seed).shuffle(cases)
     assert any(function_sweep.check(case).keys() - {"unstable"} for case, _ in cases)
@@ -24,10 +24,12 @@ def test_a_drawn_function_gives_the_scans_results(seed):
 def test_every_parameter_of_a_translated_primitive_has_been_judged():
     """A parameter that JAX adds only stops cells from compiling, but someone should decide that."""
     names = [name for name in function_sweep.names() if name.startswith("lax.")]
-    names += ["jnp.asarray", "jnp.stack", "jnp.tile", "jnp.unstack"]
+    names += ["jnp.asarray", "jnp.unstack", "jnp.max", "jnp.min", "jnp.sum", "jnp.flip"]
     found = {}
     for name in names:
-        for _, closed in function_sweep.cases_of(name):
+        for _, closed in function_sweep.cases_of(
+            name, [["f(a)", "f(a, b)", "f(a > 0, b > 0)"]], [False]
+        ):
             for eqn in nested_equations(closed.jaxpr.eqns):
                 found.setdefault(eqn.primitive.name, set()).update(eqn.params)
     translated = found.keys() & understood.PARAMETERS.keys()

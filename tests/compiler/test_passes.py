@@ -142,7 +142,9 @@ def test_the_inputs_columns_of_a_joint_product_leave_both_loops(emitter):
         return (jax.nn.sigmoid(both @ w) * jnp.tanh(both @ u),) * 2
 
     for listing in passes_of(cell, emitter).values():
-        weights = sum(np.prod(list(map(int, size.split("x")))) for size in products_in_loop(listing))
+        weights = sum(
+            np.prod(list(map(int, size.split("x")))) for size in products_in_loop(listing)
+        )
         assert weights == 2 * 16 * 16
 
 
@@ -165,7 +167,10 @@ def fast_weights(state, x):
 
 
 def test_a_matrix_state_is_not_written_at_every_step():
-    state, x = np.zeros((4, 48, 48), "f"), np.float32(np.random.default_rng(0).normal(size=(4, 200, 144)))
+    state, x = (
+        np.zeros((4, 48, 48), "f"),
+        np.float32(np.random.default_rng(0).normal(size=(4, 200, 144))),
+    )
     ours, scan = (
         jax.jit(functools.partial(jax_rnn.unroll, fast_weights, implementation=name))
         for name in ("hoisted", "xla")
@@ -178,7 +183,11 @@ def test_a_matrix_state_is_not_written_at_every_step():
 
 def test_jacfwd_of_a_step_computes_the_values_once():
     spec = jax_rnn.GRUSpec(8, 32)
-    params, h, x = jax_rnn.init(jax.random.key(0), spec), np.ones((4, 32), "f"), np.ones((4, 8), "f")
+    params, h, x = (
+        jax_rnn.init(jax.random.key(0), spec),
+        np.ones((4, 32), "f"),
+        np.ones((4, 8), "f"),
+    )
 
     def jacobian(implementation):
         def step(h, x):

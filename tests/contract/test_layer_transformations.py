@@ -62,7 +62,8 @@ def test_targets_are_named_for_what_they_run(implementation):
     training = cases.kernel_calls(cases.train.lower(draw(), implementation))
     assert all(name.startswith(f"jax_rnn_{implementation}_") for name in inference + training)
     assert not any("backward" in name for name in inference)
-    assert bool(inference) == any("backward" in n for n in training) == (implementation != "xla")
+    is_native = implementation in ("cpu", "cudnn")
+    assert bool(inference) == any("backward" in name for name in training) == is_native
 
 
 @cases.on(None, "cpu", "cudnn")

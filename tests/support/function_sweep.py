@@ -263,10 +263,10 @@ def jaxpr_of(case):
         return jax.make_jaxpr(lambda a, b: case.apply(a, b))(square, square)
 
 
-def cases_of(name):
+def cases_of(name, calls=CALLS, mappings=(False, True)):
     """Pairs of a case and its jaxpr."""
-    lines = CALLS + [[call] for call in SPECIAL_CALLS.get(name, [])]
-    for line, is_mapped in itertools.product(lines, (False, True)):
+    lines = calls + [[call] for call in SPECIAL_CALLS.get(name, [])]
+    for line, is_mapped in itertools.product(lines, mappings):
         traced = ((case := Case(name, call, is_mapped), jaxpr_of(case)) for call in line)
         yield from itertools.islice((pair for pair in traced if pair[1] is not None), 1)
 
