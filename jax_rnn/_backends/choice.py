@@ -68,7 +68,7 @@ def route(implementation: Implementation, call: Call | None, platform: str, *, w
                 warn_once(part.name, reason)
         return reason is None
 
-    emitters = []
+    emitters: list[Emitter] = []
     for each in candidates:
         if each.KERNEL is not None and (call is not None or each.EMITTER is None):
             if reason := _refusal(each.KERNEL, call):

@@ -28,4 +28,4 @@ class Backend(Protocol):
         """Compiles any cell."""
 
 
-BACKENDS: tuple[Backend, ...] = (cpu, cudnn, hoisted)
+BACKENDS: list[Backend] = [cpu, cudnn, hoisted]

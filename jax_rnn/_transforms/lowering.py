@@ -1,4 +1,4 @@
-"""What the primitives of `autodiff` compile to: the kernel, or where it cannot run its successor."""
+"""What the primitives of `autodiff` compile to: the kernel if it can run, or its successor."""
 
 import dataclasses
 import functools

@@ -311,7 +311,7 @@ def _hand_written(cell, h, xs, seq_lengths):
 
 
 def check(case):
-    """Holds the default and `"hoisted"` to the scan. Returns a `Counter` of what the default was."""
+    """Holds the default and `"hoisted"` to the scan. Counts what the default was."""
     rng = np.random.default_rng(zlib.crc32(str(case).encode()))
 
     def draw():

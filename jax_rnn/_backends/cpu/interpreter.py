@@ -33,6 +33,7 @@ class Interpreter(CompiledKernel):
     @classmethod
     def target(cls) -> Target:
         operations = OPERATIONS.keys() & {*runtime.operations(), *tasks.RENAMED}
+        # Joining products gains nothing here, and copying the weights costs short calls a third.
         return Target(operations, _TYPES.__contains__, lambda _: 4, joins_products=False)
 
     def check(self, schedule: Schedule) -> None:

@@ -40,6 +40,12 @@ def _siblings(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> dict[No
     return {node: group for group in groups.values() if len(group) > 1 for node in group}
 
 
+def _places(sweep: Sweep) -> Callable[[Ref], tuple[int, int]]:
+    """An order for the vectors that are joined, so that passes make one join and not two."""
+    numbers = {node: number for number, node in enumerate(sweep.nodes)}
+    return lambda ref: (numbers[ref.node], ref.start)
+
+
 def _plain_products(nodes: Iterable[Node]) -> dict[Node, ir.Product]:
     return {n: n.op for n in nodes if isinstance(n.op, ir.Product) and n.op.matrix.blocks == 1}
 
@@ -75,6 +81,8 @@ def _join_side_by_side(sweep: Sweep) -> Sweep:
 def _join_sums(sweep: Sweep) -> Sweep:
     stages, products, uses = schedule(sweep).stages, _plain_products(sweep.nodes), sweep.uses()
 
+    place = _places(sweep)
+
     def is_read_only_here(ref: Ref) -> bool:
         return ref == ref.node.whole and uses[ref.node] == 1
 
@@ -103,7 +111,7 @@ def _join_sums(sweep: Sweep) -> Sweep:
         alike = _siblings(joinable, lambda each: _types(each, products[each]))
         if not alike:
             return
-        group = next(iter(alike.values()))
+        group = sorted(next(iter(alike.values())), key=lambda each: place(each.inputs[0]))
         vector = graph.join([rewriter.read(each.inputs[0]) for each in group])
         product = _joined([products[each] for each in group], side_by_side=False)
         others = [rewriter.read(ref) for ref in terms if ref.node not in group]
@@ -124,17 +132,19 @@ def _join_outers(sweep: Sweep) -> Sweep:
     sides = {node: max(enumerate(node.inputs), key=counts.__getitem__) for node in outers}
     siblings = _siblings(outers, lambda n: (sides[n], n.op, n.dtype, *(r.dtype for r in n.inputs)))
     rewriter = rewritten(sweep.nodes, lambda *_: None)
+    place = _places(sweep)
     for first, group in siblings.items():
         if first is not group[0]:
             continue
         side, common = sides[first]
-        others = [node.inputs[1 - side] for node in group]
+        ordered = sorted(group, key=lambda node: place(node.inputs[1 - side]))
+        others = [node.inputs[1 - side] for node in ordered]
         operands = [rewriter.graph.join(list(map(rewriter.read, others)))]
         operands.insert(side, rewriter.read(common))
         shape = operands[0].width, operands[1].width
         total = as_total(rewriter.graph.add(first.op, operands, shape[0] * shape[1], first.dtype))
         cuts = itertools.pairwise(itertools.accumulate((ref.width for ref in others), initial=0))
-        for node, cut in zip(group, cuts, strict=True):
+        for node, cut in zip(ordered, cuts, strict=True):
             part = functools.partial(_part_of_matrix, shape, 1 - side, *cut)
             rewriter.replace_total(node, total.derive(part, (node.width,)))
     return rewriter.finish(sweep)
