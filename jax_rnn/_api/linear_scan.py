@@ -92,7 +92,7 @@ def _as_numbers(name: str, value: object, shape: Shape | None = None) -> jax.Arr
     array = jnp.asarray(value if type(value) in (int, float, complex) else as_array(name, value))
     if shape is not None:
         sizes = zip(array.shape[::-1], shape[::-1], strict=False)
-        if array.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in sizes):
+        if array.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(
                 f"`{name}` has shape {array.shape}, which does not broadcast to {shape}."
             )
@@ -111,8 +111,8 @@ def _run(
     b, a, mask, resets = time.move_axis(timed, time_axis, axis)
 
     def run_rows(shared: PyTree, rows: PyTree) -> tuple[jax.Array, jax.Array]:
-        b, own, lengths, mask, resets, wrong = rows
-        a, carry = (x if y is None else y for x, y in zip(shared, own, strict=True))
+        b, by_row, lengths, mask, resets, wrong = rows
+        a, carry = (x if y is None else y for x, y in zip(shared, by_row, strict=True))
         start = b[..., :0, :].sum(-2)  # Zeros, on the devices that hold the rows.
         if carry is not None:
             start += lax.broadcast_to_rank(carry.astype(wide), start.ndim)
@@ -130,8 +130,8 @@ def _run(
 
     if carry is not None:
         carry = lax.broadcast_to_rank(carry, axis + 1)
-    shared, own = zip(*(_shared_or_by_row(x, b.shape[:axis]) for x in (a, carry)), strict=True)
-    rows = b, own, lengths, *as_booleans((mask, resets)), wrong_rows((mask, resets), axis)
+    shared, by_row = zip(*(_shared_or_by_row(x, b.shape[:axis]) for x in (a, carry)), strict=True)
+    rows = b, by_row, lengths, *as_booleans((mask, resets)), wrong_rows((mask, resets), axis)
     final, outputs = with_rows_in_place(run_rows, shared, rows, axis)
     return final.astype(carry_dtype), time.move_axis(outputs.astype(dtype), axis, time_axis)
 

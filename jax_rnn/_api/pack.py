@@ -73,13 +73,13 @@ def pack(
     name = _dtype_name("dtype", dtype, ("float32", "bfloat16", "int8"))
     cells = as_params(spec, params)
     with jax.numpy_dtype_promotion("standard"):
-        given = jnp.result_type(*jax.tree.leaves(cells))
-        name = name or jnp.promote_types(given, jnp.float32).name
+        param_dtype = jnp.result_type(*jax.tree.leaves(cells))
+        name = name or jnp.promote_types(param_dtype, jnp.float32).name
     balance = None if balance is None else as_flag("balance", balance)
     if name == "int8":
         _check_int8(cells)
     is_balanced = name == "int8" and (_may_need_balance(cells) if balance is None else balance)
-    return _pack(_layouts(spec, name, given.name, is_balanced), without_derivatives(cells))
+    return _pack(_layouts(spec, name, param_dtype.name, is_balanced), without_derivatives(cells))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -125,16 +125,16 @@ def _dtype_name(name: str, dtype: DTypeLike | None, allowed: tuple[str, ...]) ->
     if dtype is None:
         return None
     try:
-        found = jnp.dtype(dtype).name
+        canonical = jnp.dtype(dtype).name
     except (TypeError, ValueError):
         raise TypeError(f"`{name}` must be None or a dtype, but got {dtype!r}.") from None
-    if found not in allowed:
-        advice = " For int8, pack the weights with `pack`." if found == "int8" else ""
+    if canonical not in allowed:
+        advice = " For int8, pack the weights with `pack`." if canonical == "int8" else ""
         raise ValueError(
             f"`{name}` must be None, {', '.join(allowed[:-1])} or {allowed[-1]}, but got "
-            f"{found}.{advice}"
+            f"{canonical}.{advice}"
         )
-    return found
+    return canonical
 
 
 def check_packed(spec: Spec, params: object) -> Packed:
@@ -142,9 +142,9 @@ def check_packed(spec: Spec, params: object) -> Packed:
     advice = "Use the spec that these weights were packed for."
     if not isinstance(spec, _KINDS):
         raise TypeError(f"`params` are packed, but `spec` is a {type(spec).__name__}. {advice}")
-    given = check_cell_count("params", params, spec, "pack")
-    cells = tuple(cell for cell in given if isinstance(cell, PackedCell))
-    if len(cells) < len(given) or len({cell.layout[2:] for cell in cells}) > 1:
+    entries = check_cell_count("params", params, spec, "pack")
+    cells = tuple(cell for cell in entries if isinstance(cell, PackedCell))
+    if len(cells) < len(entries) or len({cell.layout[2:] for cell in cells}) > 1:
         raise TypeError("`params` mixes cells that were not packed alike. Pack the whole stack.")
     for index, needed in enumerate(_layouts(spec, *cells[0].layout[2:])):
         cell, name = cells[index], f"params[{index}]"
@@ -165,10 +165,10 @@ def check_packed(spec: Spec, params: object) -> Packed:
 
 
 def _check_leaf(name: str, leaf: object, size: int, dtype: np.dtype) -> None:
-    found = (leaf.shape, leaf.dtype.name) if isinstance(leaf, jax.Array | np.ndarray) else leaf
-    if found != ((size,), dtype.name):
+    came = (leaf.shape, leaf.dtype.name) if isinstance(leaf, jax.Array | np.ndarray) else leaf
+    if came != ((size,), dtype.name):
         raise ValueError(
-            f"`{name}` is {found!r}, but `pack` made it {((size,), dtype.name)}. Pass packed "
+            f"`{name}` is {came!r}, but `pack` made it {((size,), dtype.name)}. Pass packed "
             "weights unchanged, and use `jax.vmap` for several sets."
         )
 
@@ -177,13 +177,13 @@ def check_product_dtype(product_dtype: DTypeLike | None, params: PyTree = ()) ->
     """The type that a call's factors are rounded to, given its checked `params`."""
     name = _dtype_name("product_dtype", product_dtype, ("float32", "bfloat16"))
     if is_packed(params):
-        own = params[0].layout.product_dtype
-        if name not in (None, own):
+        packed_for = params[0].layout.product_dtype
+        if name not in (None, packed_for):
             raise ValueError(
-                f"`product_dtype` is {name}, but `params` were packed for {own} products. Leave "
+                f"`product_dtype` is {name}, but `params` were packed for {packed_for} products. Leave "
                 "`product_dtype` out."
             )
-        name = own
+        name = packed_for
     return _NARROW.get(name)
 
 

@@ -62,11 +62,11 @@ def _normalized(value: jax.Array, exponent: jax.Array | int) -> _Decay:
     size = lax.stop_gradient(jnp.maximum(abs(value.real), abs(value.imag)))
     info = jnp.finfo(size.dtype)
     field = lax.bitcast_convert_type(size, f"int{info.bits}") >> info.nmant
-    own = jnp.clip(field.astype(jnp.int32) - (info.maxexp - 1), info.minexp, -info.minexp)
-    own = jnp.where(size == 0, 0, own)
-    total = jnp.clip(exponent + own, -_MOST_EXPONENT, _MOST_EXPONENT)
+    shift = jnp.clip(field.astype(jnp.int32) - (info.maxexp - 1), info.minexp, -info.minexp)
+    shift = jnp.where(size == 0, 0, shift)
+    total = jnp.clip(exponent + shift, -_MOST_EXPONENT, _MOST_EXPONENT)
     # XLA would repeat a cheaper operation than division in every later level of the scan.
-    power = _power_of_two(own, size)
+    power = _power_of_two(shift, size)
     if jnp.iscomplexobj(value):
         return _Decay(lax.complex(value.real / power, value.imag / power), total)
     return _Decay(value / power, total)

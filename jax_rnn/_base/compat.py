@@ -176,8 +176,8 @@ def bind(eqn: Any, arguments: Sequence[Any]) -> list[jax.Array]:
             tuple(a for a in eqn.params["axes"] if a not in varying_axes(x)) for x in arguments
         ]
         return [make_varying(x, axes) for x, axes in zip(arguments, missing, strict=True)]
-    found = eqn.primitive.get_bind_params(eqn.params)
-    functions, params = ((), found) if isinstance(found, dict) else found
+    bind_params = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = ((), bind_params) if isinstance(bind_params, dict) else bind_params
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*functions, *arguments, **params)
     return results if eqn.primitive.multiple_results else [results]

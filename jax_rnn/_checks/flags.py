@@ -19,8 +19,8 @@ def wrong_rows(flags: Iterable[jax.Array | None], time_axis: int) -> jax.Array |
     wrong = None
     for array in flags:
         if array is not None and array.dtype != bool:
-            own = ~(array >= 0).all(time_axis)
-            wrong = own if wrong is None else wrong | own
+            has_wrong_flag = ~(array >= 0).all(time_axis)
+            wrong = has_wrong_flag if wrong is None else wrong | has_wrong_flag
     return wrong
 
 

@@ -107,16 +107,18 @@ def _keeps_values(source: np.dtype, target: np.dtype) -> bool:
 def as_reset_carry(reset_carry: PyTree, carry: PyTree) -> PyTree:
     """Returns what a reset restores, in the carry's shapes and types. None keeps a leaf."""
 
-    def fill(path: jax.tree_util.KeyPath, given: object, like: PyTree) -> PyTree:
-        if given is None:
+    def fill(path: jax.tree_util.KeyPath, fresh: object, like: PyTree) -> PyTree:
+        if fresh is None:
             return jax.tree.map(lambda _: None, like)
         name = f"reset_carry{jax.tree_util.keystr(path)}"
-        return _broadcast(name, as_arrays(name, given), like)
+        return _broadcast(name, as_arrays(name, fresh), like)
 
     structure: TreeDef
-    given, structure = jax.tree.flatten_with_path(reset_carry, is_leaf=lambda leaf: leaf is None)
+    with_paths, structure = jax.tree.flatten_with_path(
+        reset_carry, is_leaf=lambda leaf: leaf is None
+    )
     try:
-        pairs = list(zip(given, structure.flatten_up_to(carry), strict=True))
+        pairs = list(zip(with_paths, structure.flatten_up_to(carry), strict=True))
         fits = all(leaf is None or hasattr(like, "shape") for (_, leaf), like in pairs)
     except (TypeError, ValueError):
         fits = False

@@ -25,7 +25,9 @@ def on_each_platform(
     The last choice also serves the platforms that are not named.
     """
     *named, (_, default) = choices.items()
-    branches = {name: functools.partial(run, own) for name, own in named if own is not default}
+    branches = {
+        name: functools.partial(run, choice) for name, choice in named if choice is not default
+    }
     if not branches:
         return run(default, *arguments)
     with jax.named_scope(SAME_ON_EACH_PLATFORM):

@@ -55,8 +55,8 @@ def examine(jaxpr: Any, by_row: Sequence[bool], batch_shape: Shape) -> Finding:
 
 
 def _joined(values: Iterable[_Rows]) -> _Rows:
-    found = set(values) - {()}
-    return _Mixed.MIXED if len(found) > 1 else next(iter(found), ())
+    distinct = set(values) - {()}
+    return _Mixed.MIXED if len(distinct) > 1 else next(iter(distinct), ())
 
 
 def _moved(rows: _Rows, move: Callable[[int], int | None]) -> _Rows:

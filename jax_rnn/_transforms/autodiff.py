@@ -171,10 +171,10 @@ def _handed(static: Static, to: HandOn) -> Static:
 def _run_jvp(primals: Any, tangents: Any, *, tree: Any, static: Static) -> Any:
     (operands,), (dots,) = jax.tree.unflatten(tree, primals), jax.tree.unflatten(tree, tangents)
     parts = leaves_by_field(dots, _is_symbolic)
-    given = PerOperand(*([None if _is_symbolic(t) else t for t in part] for part in parts))
-    carry_moves, outputs_move = static.kernel.flow(operands).reached_by(_present(given))
+    arrays = PerOperand(*([None if _is_symbolic(t) else t for t in part] for part in parts))
+    carry_moves, outputs_move = static.kernel.flow(operands).reached_by(_present(arrays))
     moves = [*carry_moves, *outputs_move]
-    moving = _flags(given, lambda tangent: tangent is not None)._replace(carry=carry_moves)
+    moving = _flags(arrays, lambda tangent: tangent is not None)._replace(carry=carry_moves)
     if not any(moves):
         results, changes = _run.primitive.bind(*primals, tree=tree, static=static), []
     elif static.save:  # A second derivative. The residuals must still be the kernel's.
@@ -186,7 +186,7 @@ def _run_jvp(primals: Any, tangents: Any, *, tree: Any, static: Static) -> Any:
     else:
         static = dataclasses.replace(static, kernel=kernel)
         values, residuals = _run(dataclasses.replace(static, save=True), operands)
-        changes = jax.tree.leaves(_tangent(static, operands, (values.outputs, residuals), given))
+        changes = jax.tree.leaves(_tangent(static, operands, (values.outputs, residuals), arrays))
         results = jax.tree.leaves(values)
     return results, [
         change if has_moved else ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -200,14 +200,16 @@ def _run_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static) -> 
     used = [not _is_symbolic(cotangent) for cotangent in cotangents]
 
     def of_linear(*values: jax.Array) -> list[jax.Array]:
-        given = dict(zip(linear, values, strict=True))
-        operands = [given.get(number, leaf) for number, leaf in enumerate(leaves)]
+        by_number = dict(zip(linear, values, strict=True))
+        operands = [by_number.get(number, leaf) for number, leaf in enumerate(leaves)]
         results = _run.flat_definition(tree=tree, static=static)(*operands)
         return list(itertools.compress(results, used))
 
     transposed = jax.linear_transpose(of_linear, *(zeros_of_type(leaves[n].aval) for n in linear))
-    found = dict(zip(linear, transposed(list(itertools.compress(cotangents, used))), strict=True))
-    return [found.get(number) for number in range(len(leaves))]
+    gradients = dict(
+        zip(linear, transposed(list(itertools.compress(cotangents, used))), strict=True)
+    )
+    return [gradients.get(number) for number in range(len(leaves))]
 
 
 def _needed_for(static: Static, operands: Operands, used: Sequence[bool]) -> set[Leaf]:
@@ -230,7 +232,7 @@ def _tangent_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static)
     arrays = [
         ad.instantiate_zeros(c) if on else None for c, on in zip(cotangents, live, strict=True)
     ]
-    given = jax.tree.unflatten(jax.tree.structure(Results(operands.carry, saved[0])), arrays)
+    d_results = jax.tree.unflatten(jax.tree.structure(Results(operands.carry, saved[0])), arrays)
 
     weights = [leaf for leaf in linear.weights if ad.is_undefined_primal(leaf)]
     sets = weights[0].aval.shape[0] if weights else None
@@ -238,23 +240,25 @@ def _tangent_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static)
     count = len(flow.carry)
     kernel = static.kernel.for_cotangents(Results(tuple(live[:count]), tuple(live[count:])))
     if isinstance(kernel, HandOn):
-        gradients = definitions.backward(_handed(static, kernel), operands, saved, given)
+        gradients = definitions.backward(_handed(static, kernel), operands, saved, d_results)
     else:
-        gradients = _backward(dataclasses.replace(static, kernel=kernel), operands, saved, given)
+        gradients = _backward(
+            dataclasses.replace(static, kernel=kernel), operands, saved, d_results
+        )
     pairs = zip(itertools.chain(*tangents), itertools.chain(*gradients), strict=True)
     flat = [gradient for tangent, gradient in pairs if tangent is not None]
     return [None] * (len(leaves) - len(flat)) + flat
 
 
 def _backward_transpose(cotangents: Any, *leaves: Any, tree: Any, static: Static) -> list[Any]:
-    operands, saved, given = jax.tree.unflatten(tree, leaves)
+    operands, saved, d_results = jax.tree.unflatten(tree, leaves)
     assert static.wanted is not None
     arrays = iter(_as_arrays(list(cotangents)))
     tangents = PerOperand(*([next(arrays) if w else None for w in part] for part in static.wanted))
     plain = dataclasses.replace(static, weight_sets=None, wanted=None)
-    present = jax.tree.map(lambda _: True, given, is_leaf=_is_symbolic)
-    changes = definitions.like_given(present, _tangent(plain, operands, saved, tangents))
-    pairs = zip(_leaves(given), jax.tree.leaves(changes), strict=True)
+    present = jax.tree.map(lambda _: True, d_results, is_leaf=_is_symbolic)
+    changes = definitions.with_gaps_of(present, _tangent(plain, operands, saved, tangents))
+    pairs = zip(_leaves(d_results), jax.tree.leaves(changes), strict=True)
     flat = [change if ad.is_undefined_primal(leaf) else None for leaf, change in pairs]
     return [None] * (len(leaves) - len(flat)) + flat
 

@@ -40,15 +40,16 @@ def _only(parts: PerOperand, flags: PerOperand | None) -> PerOperand:
     assert flags is not None
     return PerOperand(
         *(
-            [leaf if keep else None for leaf, keep in zip(part, own, strict=True)]
-            for part, own in zip(parts, flags, strict=True)
+            [leaf if keep else None for leaf, keep in zip(part, kept, strict=True)]
+            for part, kept in zip(parts, flags, strict=True)
         )
     )
 
 
 def _scan(static: Static, operands: Operands, moving: PerOperand | None = None) -> Results:
     """The results, with those leaves replaced that `moving` holds."""
-    for field, new in {} if moving is None else moving._asdict().items():
+    replacements = {} if moving is None else moving._asdict()
+    for field, new in replacements.items():
         old, structure = jax.tree.flatten(getattr(operands, field))
         leaves = [b if a is None else a for a, b in zip(new, old, strict=True)]
         operands = operands._replace(**{field: jax.tree.unflatten(structure, leaves)})
@@ -101,16 +102,16 @@ def backward(static: Static, operands: Operands, saved: Any, cotangents: Results
     moving = _only(leaves_by_field(operands), static.wanted)
 
     def used_results(moving: PerOperand) -> Results:
-        return like_given(cotangents, _scan(static, operands, moving))
+        return with_gaps_of(cotangents, _scan(static, operands, moving))
 
     pull_back = jax.vjp(used_results, moving)[1]
     return summed(static, pull_back(cotangents)[0])
 
 
-def like_given(given: Any, tree: Any) -> Any:
-    """The tree, with None wherever `given` has it."""
+def with_gaps_of(pattern: Any, tree: Any) -> Any:
+    """The tree, with None wherever `pattern` has it."""
     return jax.tree.map(
-        lambda a, b: None if a is None else b, given, tree, is_leaf=lambda leaf: leaf is None
+        lambda a, b: None if a is None else b, pattern, tree, is_leaf=lambda leaf: leaf is None
     )
 
 
@@ -169,8 +170,8 @@ def backward_types(static: Static, operands: Operands, saved: Any, cotangents: R
     """The types of `backward`'s results."""
 
     def gradient(weight: Any) -> Any:
-        own = static.weight_sets != weight.shape[0]  # Then they lie where their groups do.
-        spec = tuple((_lead(operands) if own else weight).sharding.spec)[:1]
+        is_by_group = static.weight_sets != weight.shape[0]  # Then they lie where their groups do.
+        spec = tuple((_lead(operands) if is_by_group else weight).sharding.spec)[:1]
         sharding = weight.sharding.update(spec=PartitionSpec(*spec))
         return weight.update(shape=(static.weight_sets, *weight.shape[1:]), sharding=sharding)
 

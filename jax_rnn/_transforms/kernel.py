@@ -161,6 +161,8 @@ def cannot_run(name: str, reason: str) -> ValueError:
     )
 
 
-def wrong_platform(own: str | None, platform: str) -> str | None:
-    """Why what runs on its `own` platform cannot run on `platform`, or None."""
-    return None if own in (None, platform) else f"it runs on the platform {own}, not {platform}"
+def wrong_platform(needed: str | None, platform: str) -> str | None:
+    """Why what runs on the `needed` platform cannot run on `platform`, or None."""
+    return (
+        None if needed in (None, platform) else f"it runs on the platform {needed}, not {platform}"
+    )

@@ -80,8 +80,8 @@ class TreePrimitive:
         moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
         def of_moving(*values: Any) -> list[Any]:
-            given = dict(zip(moving, values, strict=True))
-            leaves = [given.get(i, primal) for i, primal in enumerate(primals)]
+            by_number = dict(zip(moving, values, strict=True))
+            leaves = [by_number.get(i, primal) for i, primal in enumerate(primals)]
             return self.flat_definition(**params)(*leaves)
 
         results, changes = jax.jvp(

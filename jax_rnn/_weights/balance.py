@@ -74,10 +74,10 @@ def _largest(values: jax.Array, rank: jax.Array) -> jax.Array:
     """
     bits = lax.bitcast_convert_type(values, jnp.int32)
 
-    def refine(found: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
-        tried = found | bit
+    def refine(so_far: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        tried = so_far | bit
         above = (bits >= tried[None]).sum(0, dtype=jnp.float32)
-        return jnp.where(above >= rank, tried, found), None
+        return jnp.where(above >= rank, tried, so_far), None
 
     places = 1 << (30 - jnp.arange(_SEARCHED_BITS, dtype=jnp.int32))
     return lax.bitcast_convert_type(lax.scan(refine, 0 * bits.max(0), places)[0], jnp.float32)

@@ -1,4 +1,4 @@
-"""Follows "Adding a cell" in docs/architecture.md, with the page's own code."""
+"""Follows "Adding a cell" in docs/contributing.md, with the page's own code."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from rnn_cases import assert_close
 import jax_rnn
 from jax_rnn._cells.protocol import cell_of, register
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "architecture.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "contributing.md"
 
 
 @pytest.fixture(scope="module")
