@@ -180,8 +180,8 @@ def check_product_dtype(product_dtype: DTypeLike | None, params: PyTree = ()) ->
         packed_for = params[0].layout.product_dtype
         if name not in (None, packed_for):
             raise ValueError(
-                f"`product_dtype` is {name}, but `params` were packed for {packed_for} products. Leave "
-                "`product_dtype` out."
+                f"`product_dtype` is {name}, but `params` were packed for {packed_for} products. "
+                "Leave `product_dtype` out."
             )
         name = packed_for
     return _NARROW.get(name)

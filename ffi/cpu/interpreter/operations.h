@@ -36,9 +36,8 @@
   X(integer_pow, 1, IntegerPower(a, n))                         \
   X(is_finite, 1, Truth(Abs(a) < kInfinity))                    \
   X(le, 2, Truth(a <= b))                                       \
-  X(log, 1, Log(a))                                             \
+  X(log, 1, n == 2 ? EachLane(log2f, a) : Log(a))               \
   X(log1p, 1, Log1p(a))                                         \
-  X(log2, 1, EachLane(log2f, a))                                \
   X(logistic, 1, Sigmoid(a))                                    \
   X(logistic_of_sum, 2, Sigmoid(a + b))                         \
   X(lt, 2, Truth(a < b))                                        \

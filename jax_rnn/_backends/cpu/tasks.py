@@ -12,7 +12,7 @@ from jax_rnn._compiler.ir.nodes import Node, Ref
 from jax_rnn._compiler.ir.program import Sweep
 from jax_rnn._compiler.ir.shared import Matrix
 
-RENAMED = ("convert", "reduce_precision")  # The interpreter has these under other names.
+RENAMED = ("convert", "log2", "reduce_precision")  # The interpreter has these under other names.
 
 
 class Place(NamedTuple):
@@ -83,6 +83,8 @@ def _task(node: Node, saved_columns: list[int]) -> Task:
         case ir.Map("reduce_precision", (exponent_bits, mantissa_bits)):
             bits = 256 * min(exponent_bits, 8) + min(mantissa_bits, 23)
             return Task("round_to_format", node, refs, extra=bits)
+        case ir.Map("log2"):
+            return Task("log", node, refs, extra=2)
         case ir.Map("integer_pow", (exponent,)):
             return Task("integer_pow", node, refs, extra=exponent)
         case ir.Map(name):
