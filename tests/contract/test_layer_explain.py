@@ -18,7 +18,7 @@ def explain(case, **options):
 
 def test_it_takes_the_arguments_of_rnn():
     ours, theirs = (inspect.signature(f).parameters for f in (jax_rnn.explain, jax_rnn.rnn))
-    assert list(ours.values()) == list(theirs.values())
+    assert list(ours.values()) == [*theirs.values(), ours["verbose"]]
 
 
 def test_a_named_implementation_is_named(implementation):
@@ -32,7 +32,7 @@ def test_a_named_implementation_is_named(implementation):
     [
         (LSTMSpec(3, 5, peephole=True, cell_clip=1.0), "float32", "cpu", ""),
         (GRUSpec(3, 5), "bfloat16", "cpu", ""),
-        (GRUSpec(3, 5), "float64", "xla", "float64"),
+        (GRUSpec(3, 5), "float64", "hoisted", "float64"),
         (LSTMSpec(3, 9, proj_size=2), "float32", "cpu", "proj_size"),
         (GRUSpec(3, 9, reset_after=False), "float32", "cpu", "reset_after"),
         (GRUSpec(3, 9, gate_fn=jax.nn.hard_sigmoid), "float32", "cpu", "gate_fn"),
@@ -46,7 +46,7 @@ def test_it_describes_the_default_truly(implementation, spec, dtype, start, reas
         assert line.startswith(start) and reason in line
         assert bool(cases.kernel_calls(cases.infer.lower(case, None))) == (start == "cpu")
         assert ("compiled" in line) == bool(reason and start == "cpu")
-        if start == "xla":
+        if start == "hoisted":
             with pytest.raises(ValueError, match=reason):
                 explain(case, implementation=implementation)
 

@@ -96,7 +96,7 @@ def test_a_plain_import_gives_the_cells():
         ("stale", "was built from other sources"),
     ],
 )
-def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason):
+def test_an_unusable_binary_warns_once_and_is_handed_on(tmp_path, fault, reason):
     script, variables = SUMS, {"JAX_RNN_LIBRARY_DIR": str(tmp_path)}
     if fault == "corrupt":
         (tmp_path / "libjax_rnn_cpu.so").write_bytes(b"\x7fELF" + bytes(100))
@@ -115,7 +115,7 @@ def test_an_unusable_binary_warns_once_and_runs_the_scan(tmp_path, fault, reason
     output = python("-W", "always::RuntimeWarning", "-c", script, **variables)
     assert output.count("[1.0, 2.0, 3.0]") == 2
     assert len(re.findall(f"RuntimeWarning: .*{reason}", output)) == 1
-    assert re.search(f"^xla.*{reason}", output, re.MULTILINE)
+    assert re.search(f"^hoisted.*{reason}", output, re.MULTILINE)
     assert re.search(f"ValueError: .*cpu.*{reason}", output)
 
 

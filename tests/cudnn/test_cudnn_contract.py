@@ -102,14 +102,14 @@ def test_a_loss_on_a_slice_of_the_outputs_equals_the_scans():
         (ElmanSpec(3, 4), {"resets": np.zeros((3, 5), bool)}, "no `resets`"),
     ],
 )
-def test_what_cudnn_cannot_express_goes_to_the_scan(kernel, monkeypatch, spec, options, reason):
+def test_what_cudnn_cannot_express_is_handed_on(kernel, monkeypatch, spec, options, reason):
     case = cases.draw(spec)
     with pytest.raises(ValueError, match=reason):
         jax_rnn.rnn(spec, case.params, case.inputs, **options, implementation="cudnn")
     monkeypatch.setattr("jax_rnn._backends.cpu.KERNEL", kernel)
     monkeypatch.setattr("jax_rnn._backends.cpu.EMITTER", None)
     line = jax_rnn.explain(spec, case.params, case.inputs, **options)
-    assert line.startswith("xla") and reason in line
+    assert line.startswith("hoisted") and reason in line
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,7 +87,7 @@ def test_a_wrong_library_is_never_used(name, spec, dtype, text):
             train(case, "cudnn")
     cases.assert_outcome(outcome, cases.expected(case), dtype)
     line = jax_rnn.explain(spec, case.params, case.inputs)
-    assert line.startswith("xla") and "failed its self-check" in line
+    assert line.startswith("hoisted") and "failed its self-check" in line
 
 
 def test_a_wrong_persistent_algorithm_leaves_the_standard_one_in_use():

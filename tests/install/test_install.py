@@ -184,6 +184,6 @@ def test_without_a_compiler_it_installs_says_so_and_runs_the_scan(
     assert "installed without its CPU and cuDNN kernels" in output
 
     report = train(environment, source if editable else environment.prefix)
-    assert report["explanation"].startswith("xla") and not report["calls_the_kernel"]
+    assert report["explanation"].startswith("hoisted") and not report["calls_the_kernel"]
     (warning,) = report["warnings"]
     assert "slower scan" in warning and "compiler" in warning
