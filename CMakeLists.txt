@@ -55,3 +55,4 @@ endfunction()
 
 add_subdirectory(ffi/cpu)
 add_subdirectory(ffi/cudnn)
+add_subdirectory(ffi/cuda)

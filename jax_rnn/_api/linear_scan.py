@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_rnn._api.parallel_scan import parallel_scan
 from jax_rnn._api.unroll import unroll
-from jax_rnn._backends import choice
+from jax_rnn._backends import choice, cuda
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
 from jax_rnn._checks.arrays import as_array, as_flags, as_lengths
 from jax_rnn._checks.flags import as_booleans, with_nan_rows, wrong_rows
@@ -47,8 +47,8 @@ def linear_scan(
         resets: True where a new sequence starts from zeros, `[*batch, time]`.
         time_major: Whether time is the first axis of `b`, `mask`, `resets` and the outputs.
         reverse: Whether to run from the last real step to the first. Outputs stay in input order.
-        implementation: None is a loop on a CPU, and elsewhere `"associative"`, which is parallel
-            over time. The other names are those of `unroll`.
+        implementation: None is a loop on a CPU and wherever `"cuda"` is a default, and elsewhere
+            `"associative"`, which is parallel over time. The other names are those of `unroll`.
 
     Returns:
         `h` after the last step run, and `h` at every step, which is zero at skipped steps.
@@ -75,7 +75,8 @@ def linear_scan(
         as_flags("mask", mask, leading),
         as_flags("resets", resets, leading),
     )
-    return _run(arrays, time_major, as_flag("reverse", reverse), implementation)
+    with_a_loop = ("cpu", "cuda") if cuda.is_a_default() else ("cpu",)
+    return _run(arrays, time_major, as_flag("reverse", reverse), implementation, with_a_loop)
 
 
 class _Arrays(NamedTuple):
@@ -99,9 +100,13 @@ def _as_numbers(name: str, value: object, shape: Shape | None = None) -> jax.Arr
     return array
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
 def _run(
-    arrays: _Arrays, time_major: bool, reverse: bool, implementation: LinearImplementation
+    arrays: _Arrays,
+    time_major: bool,
+    reverse: bool,
+    implementation: LinearImplementation,
+    with_a_loop: tuple[str, ...],
 ) -> tuple[jax.Array, jax.Array]:
     b, a, carry, lengths, mask, resets = arrays
     dtype, carry_dtype, wide = _types(a, b, carry)
@@ -125,8 +130,9 @@ def _run(
             return parallel(a, b, *rest)
         loop = functools.partial(_in_a_loop, reverse, time_axis, implementation)
         if implementation is not None or jax.export.is_symbolic_dim(b.shape[-2]):
-            return loop(a, b, *rest)
-        return lax.platform_dependent(a, b, *rest, cpu=loop, default=parallel)
+            return loop("cpu", a, b, *rest)
+        loops = {platform: functools.partial(loop, platform) for platform in with_a_loop}
+        return lax.platform_dependent(a, b, *rest, **loops, default=parallel)
 
     if carry is not None:
         carry = lax.broadcast_to_rank(carry, axis + 1)
@@ -157,6 +163,7 @@ def _in_a_loop(
     reverse: bool,
     time_axis: int,
     implementation: Implementation,
+    platform: str,
     a: jax.Array,
     b: jax.Array,
     start: jax.Array,
@@ -164,7 +171,7 @@ def _in_a_loop(
     resets: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     is_small = jax.export.is_symbolic_dim(start.size) or start.size < _SMALL_COMPLEX_STEP
-    if implementation is None and jnp.iscomplexobj(start) and is_small:
+    if implementation is None and jnp.iscomplexobj(start) and is_small and platform == "cpu":
         implementation = "xla"
 
     def parts(z: jax.Array) -> list[jax.Array]:  # Only real arithmetic is compiled.

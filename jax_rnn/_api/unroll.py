@@ -154,8 +154,8 @@ def explain_unroll(
     lines = []
 
     def describe(arguments: _Arguments) -> None:
-        explain = choice.compile_loop(way, *_prepared(traced, step.is_timed, arguments))[1]
-        lines.append(explain(as_flag("verbose", verbose)))
+        prepared = _prepared(traced, step.is_timed, arguments)
+        lines.append(choice.explain_loop(way, *prepared, verbose=as_flag("verbose", verbose)))
 
     jax.eval_shape(describe, arguments)
     return lines[0]
@@ -209,7 +209,7 @@ class _Program:
         settings = self.traced.settings
         traced, arrays = _prepared(self.traced, self.is_timed, arguments)
         scan = functools.partial(loop.scan, traced)
-        runs = {p: choice.compile_loop(way, traced, arrays)[0] or scan for p, way in self.routes}
+        runs = {p: choice.compile_loop(way, traced, arrays) or scan for p, way in self.routes}
 
         def run(whole: loop.RunLoop, arrays: Arrays) -> tuple[PyTree, PyTree]:
             size = settings.checkpoint_every

@@ -1,8 +1,7 @@
 """Which backend runs a call on each platform, and why."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 from jax.extend import backend
@@ -15,11 +14,9 @@ from jax_rnn._engine.call import Call
 from jax_rnn._engine.loop import Arrays, Loop, RunLoop
 from jax_rnn._transforms.kernel import cannot_run, warn_once, wrong_platform
 
-Explain: TypeAlias = Callable[[bool], str]  # Given `verbose`. Only `explain` pays for the text.
-
 
 class Route(NamedTuple):
-    """A hand-written kernel that serves the call, or else the emitters to try before the scan."""
+    """The emitters to try, and then a hand-written kernel that serves the call, or the scan."""
 
     kernel: LayerKernel | None = None
     emitters: tuple[Emitter, ...] = ()
@@ -54,11 +51,8 @@ def route(implementation: Implementation, call: Call | None, platform: str, *, w
     """The route on one platform. Raises if a named implementation has none."""
     if implementation == "xla":
         return Route()
-    candidates = [
-        each
-        for each in table.BACKENDS
-        if (implementation == each.NAME if implementation else platform in each.DEFAULT_ON)
-    ]
+    named = [each for each in table.BACKENDS if implementation == each.NAME]
+    candidates = named or table.defaults(platform, call)
     reasons = [] if candidates else [f"there is no faster backend for the platform {platform}"]
 
     def is_available(part: LayerKernel | Emitter) -> bool:
@@ -73,8 +67,8 @@ def route(implementation: Implementation, call: Call | None, platform: str, *, w
         if each.KERNEL is not None and (call is not None or each.EMITTER is None):
             if reason := _refusal(each.KERNEL, call):
                 reasons.append(reason)
-            elif not emitters and is_available(each.KERNEL):
-                return Route(each.KERNEL)
+            elif is_available(each.KERNEL):
+                return Route(each.KERNEL, tuple(emitters), (), platform if emitters else None)
         if each.EMITTER is not None and is_available(each.EMITTER):
             emitters.append(each.EMITTER)
     if implementation is not None and not emitters:
@@ -99,12 +93,22 @@ def _refusal(kernel: LayerKernel, call: Call | None) -> str | None:
     return kernel.refusal(call)
 
 
-def compile_loop(way: Route, loop: Loop, arrays: Arrays) -> tuple[RunLoop | None, Explain]:
-    """The loop from the first emitter that takes it, or None for the scan, and why."""
+class Choice(NamedTuple):
+    """The first emitter that takes a loop, and what it made of it. Both are None for the scan."""
+
+    emitter: Emitter | None
+    compiled: Compiled | None
+    reasons: tuple[str, ...]  # Why nothing earlier does.
+
+
+def choose(way: Route, loop: Loop, arrays: Arrays, *, thoroughly: bool = False) -> Choice:
+    """If `thoroughly`, it also makes the slow checks that are otherwise left until lowering."""
     named, reasons = loop.settings.implementation, list(way.reasons)
     for emitter in way.emitters:
         try:
             compiled = emitter.compile(loop, arrays, way.platform)
+            if thoroughly and (reason := compiled.distrust()):
+                raise Unsupported(reason, by_this_emitter=True)
         except Unsupported as error:
             reasons.append(str(error))
             if named:
@@ -115,19 +119,33 @@ def compile_loop(way: Route, loop: Loop, arrays: Arrays) -> tuple[RunLoop | None
         if compiled.slower and not named:
             reasons.append(compiled.slower)
             break
-        return compiled.run, functools.partial(_compiled_text, emitter, compiled, reasons)
-    return None, lambda verbose: scan_line(reasons)
+        return Choice(emitter, compiled, tuple(reasons))
+    return Choice(None, None, tuple(reasons))
 
 
-def _compiled_text(emitter: Emitter, compiled: Compiled, reasons: list[str], verbose: bool) -> str:
-    why = f", because {_listed(reasons)}" if reasons else ""
-    line = f"{emitter.name}: {compiled.describe()}{why}"
+def compile_loop(way: Route, loop: Loop, arrays: Arrays) -> RunLoop | None:
+    """The loop from the first emitter that takes it, or None for the scan."""
+    compiled = choose(way, loop, arrays).compiled
+    return compiled and compiled.run
+
+
+def explain_loop(way: Route, loop: Loop, arrays: Arrays, *, verbose: bool) -> str:
+    """What runs the loop, and why nothing earlier does."""
+    emitter, compiled, reasons = choose(way, loop, arrays, thoroughly=True)
+    if emitter is None or compiled is None:
+        return scan_line(reasons)
+    line = f"{emitter.name}: {compiled.describe()}{because(reasons)}"
     return f"{line}\n\n{compiled.listing()}".rstrip() if verbose else line
+
+
+def because(reasons: Sequence[str]) -> str:
+    """The end of a line of `explain`."""
+    return f", because {_listed(reasons)}" if reasons else ""
 
 
 def scan_line(reasons: Sequence[str]) -> str:
     """What `explain` says of the scan."""
-    return f"xla: the scan, because {_listed(reasons)}" if reasons else "xla: the scan, as asked"
+    return f"xla: the scan{because(reasons) or ', as asked'}"
 
 
 def route_for(implementation: Implementation, call: Call | None, array: object) -> Route:
@@ -148,4 +166,4 @@ def route_for(implementation: Implementation, call: Call | None, array: object) 
     if implementation is not None:
         raise cannot_run(implementation, reason)
     successor = way.kernel.successor if way.kernel else None
-    return Route(None, (successor,) if successor else (), (reason,), platform)
+    return Route(None, (*way.emitters, successor) if successor else (), (reason,), platform)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from jax_rnn._backends import cpu, cudnn, library
+from jax_rnn._backends import cpu, cuda, cudnn, library
 
 
 def register_handlers() -> None:
@@ -14,3 +14,5 @@ def register_handlers() -> None:
         cpu.runtime.prepare()
     with contextlib.suppress(library.Unavailable):
         _ = cudnn.KERNEL.runtime.handlers
+    with contextlib.suppress(library.Unavailable):
+        _ = cuda.Persistent.runtime.handlers

@@ -52,12 +52,13 @@ class CompiledKernel(Kernel[Settings]):
     skips_steps: bool  # Otherwise the step that it is given has the mask's work in it.
     training: Training  # Only a kernel that `differentiated` gave has it.
 
-    def __init__(self, core: Core, successor: Emitter | None) -> None:
-        self.core, self.successor = core, successor
+    def __init__(self, core: Core, settings: Settings, successor: Emitter | None) -> None:
+        self.core, self.settings, self.successor = core, settings, successor
         program = passes.optimize(front.for_values(core, self.target()), self.target())
         self.inference = schedule(program.forward)
         self.check(self.inference)
         self._differentiated: dict[tuple[PerOperand, Results], Self | Unsupported] = {}
+        self._forward_sweeps: dict[PerOperand, Schedule] = {}  # One serves any cotangents.
 
     @classmethod
     @abc.abstractmethod
@@ -82,6 +83,20 @@ class CompiledKernel(Kernel[Settings]):
     def bytes_held(self) -> int:
         """What a sweep holds for each row and step, beside operands, results and residuals."""
         return 0
+
+    def bytes_for_free(self) -> int:
+        """For each row and step: if all that is held comes to no more, no budget applies."""
+        return 0
+
+    def distrust(self, call: Settings, operands: Operands | None) -> str | None:
+        """Without operands it judges the batch that was traced."""
+        return None
+
+    def name_of(self, schedule: Schedule) -> str:
+        """Which of its sweeps this is, for the names of custom calls."""
+        if schedule is self.inference:
+            return "infer"
+        return "forward" if schedule is self.training.forward else "backward"
 
     def define(self, call: Settings, operands: Operands, hand_on: bool = False) -> Results:
         shape, emitter = self.core.row_shape, self.successor if hand_on else None
@@ -140,7 +155,9 @@ class CompiledKernel(Kernel[Settings]):
     def _trained(self, moving: PerOperand, used: Results, possible: Results) -> Self:
         program = front.for_gradients(self.core, self.target(), moving, possible, used)
         forward, backward = map(schedule, passes.optimize(program, self.target()).sweeps)
-        self.check(forward)
+        if moving not in self._forward_sweeps:
+            self.check(forward)
+        forward = self._forward_sweeps.setdefault(moving, forward)
         self.check(backward)
         kernel = copy.copy(self)
         kernel.training = Training(forward, backward, moving, used)

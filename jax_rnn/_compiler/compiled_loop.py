@@ -30,6 +30,7 @@ class Compiler(Emitter):
         kind: What runs the loop's core.
         unavailable: See `Emitter`.
         successor: Takes over by default what a kernel turns out not to serve, such as an export.
+        joins_directions: See `Emitter`.
     """
 
     def __init__(
@@ -37,8 +38,10 @@ class Compiler(Emitter):
         kind: type[CompiledKernel],
         unavailable: Callable[[], str | None] = lambda: None,
         successor: Emitter | None = None,
+        *,
+        joins_directions: bool = False,
     ) -> None:
-        self.name, self.platform = kind.name, kind.platform
+        self.name, self.platform, self.joins_directions = kind.name, kind.platform, joins_directions
         self._kind, self._unavailable, self._successor = kind, unavailable, successor
 
     def unavailable(self) -> str | None:
@@ -59,17 +62,20 @@ class Compiler(Emitter):
         if skips and not step.outputs_come_from_the_core:
             # Work after the loop must see at a skipped step what it would see in the scan.
             step = SplitStep(loop, arrays, target, skips=False)
-        kernel = self._kind(step.core(arrays), self._successor)
+        kernel = self._kind(step.core(arrays), loop.settings, self._successor)
 
         held = step.bytes_held() + rows * kernel.bytes_held()
         allowed = _SPARE_BYTES + steps * step.bytes_of_inputs_and_outputs()
-        most_steps = max(1, allowed // held) if held else None
+        is_free = held <= rows * kernel.bytes_for_free()
+        most_steps = None if is_free else max(1, allowed // held)
         run_chunk = functools.partial(_run, loop, step, kernel)
         return Compiled(
             functools.partial(loops.in_chunks, run_chunk, loop, size=most_steps, recompute=False),
             functools.partial(_describe, loop, step, kernel),
             functools.partial(_listing, kernel),
             kernel.slower(loop, steps, platform),
+            functools.partial(kernel.distrust, loop.settings, None),
+            functools.partial(_gradient_refusal, kernel),
         )
 
 
@@ -104,6 +110,11 @@ def _run(
 
 def _with_all_gradients(kernel: CompiledKernel) -> CompiledKernel | Unsupported:
     return kernel.differentiated(PerOperand(*(tuple(map(is_float, t)) for t in kernel.core.types)))
+
+
+def _gradient_refusal(kernel: CompiledKernel) -> str | None:
+    trained = _with_all_gradients(kernel)
+    return str(trained) if isinstance(trained, Unsupported) else None
 
 
 def _describe(loop: Loop, step: SplitStep, kernel: CompiledKernel) -> str:

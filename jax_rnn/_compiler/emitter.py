@@ -35,12 +35,14 @@ class Target(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """A loop that is ready to run. Only `explain` pays for the two texts."""
+    """A loop that is ready to run. What is slow to find out is a function."""
 
     run: RunLoop
     describe: Callable[[], str]  # A few words.
     listing: Callable[[], str] = str  # The passes, as they will run.
     slower: str | None = None  # Why the scan is expected to beat it, if it is.
+    distrust: Callable[[], str | None] = lambda: None  # What lowering will find against it.
+    gradient_refusal: Callable[[], str | None] = lambda: None
 
 
 class Emitter(abc.ABC):
@@ -48,6 +50,7 @@ class Emitter(abc.ABC):
 
     name: str
     platform: str | None  # None if it emits plain JAX.
+    joins_directions: bool = False  # Whether a layer's two directions are best run as an ensemble.
 
     def unavailable(self) -> str | None:
         """Loads what it needs on first use. Returns why that failed, or None."""

@@ -21,6 +21,7 @@ class Settings:
     precision: str | None  # JAX's default matmul precision where the call was traced.
     product_dtype: Narrow | None  # What the factors of matrix products are rounded to.
     implementation: Implementation  # What the user asked for.
+    widened_from: str | None = None  # The half type of a layer's arrays, if they had one.
 
     @property
     def time_axis(self) -> int:

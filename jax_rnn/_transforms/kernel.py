@@ -95,6 +95,10 @@ class Kernel(abc.ABC, Generic[RequestT]):
         """
         return None
 
+    def distrust_backward(self, call: RequestT, operands: Operands) -> str | None:
+        """The same for `backward`. It must give a reason wherever `distrust` does."""
+        return self.distrust(call, operands)
+
     def flow(self, operands: Operands) -> Flow:
         """Which operands reach which results. By default there is one output, and all reach all."""
         counts = {f: len(jax.tree.leaves(getattr(operands, f))) for f in PerOperand._fields}
@@ -147,7 +151,7 @@ class Kernel(abc.ABC, Generic[RequestT]):
 def warn_once(name: str, reason: str) -> None:
     """Tells the user that a kernel which should have run does not."""
     warnings.warn(
-        f'jax_rnn runs the slower scan in place of its "{name}" kernel: {reason}.',
+        f'jax_rnn runs a slower implementation in place of its "{name}" kernel: {reason}.',
         RuntimeWarning,
         stacklevel=2,
     )

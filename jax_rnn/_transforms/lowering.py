@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from jax_rnn._transforms import definitions, groups, partitioning
@@ -41,12 +42,14 @@ def _launch_backward(static: Static, operands: Operands, saved: Any, cotangents:
     return PerOperand(weights, *groups.regroup(rows, groups.count(operands.inputs)))
 
 
-def _kernel_runs(context: Any, platform: str, static: Static, operands: Operands) -> bool:
+def _kernel_runs(
+    context: Any, platform: str, static: Static, distrust: Callable[[], str | None]
+) -> bool:
     kernel, named = static.kernel, static.call.implementation is not None
     if not named and kernel.platform and context.module_context.lowering_parameters.for_export:
         return False  # An exported program must run where jax_rnn is not installed.
     misplaced = wrong_platform(kernel.platform, platform)
-    reason = misplaced or kernel.distrust(static.call, operands)
+    reason = misplaced or distrust()
     if reason and named:
         raise cannot_run(kernel.name, reason)
     if reason and not misplaced:
@@ -65,7 +68,8 @@ def _is_partitioned(context: Any, static: Static) -> bool:
 
 def run(context: Any, platform: str, static: Static, operands: Operands) -> Rule:
     """The function that *run* compiles to."""
-    if not _kernel_runs(context, platform, static, operands):
+    distrust = functools.partial(static.kernel.distrust, static.call, operands)
+    if not _kernel_runs(context, platform, static, distrust):
         return functools.partial(_handed_on, definitions.run)
     if not _is_partitioned(context, static):
         return _launch_run
@@ -78,7 +82,8 @@ def run(context: Any, platform: str, static: Static, operands: Operands) -> Rule
 
 def backward(context: Any, platform: str, static: Static, operands: Operands, *_: Any) -> Rule:
     """The function that *backward* compiles to."""
-    if not _kernel_runs(context, platform, static, operands):
+    distrust = functools.partial(static.kernel.distrust_backward, static.call, operands)
+    if not _kernel_runs(context, platform, static, distrust):
         return functools.partial(_handed_on, definitions.backward)
     if not _is_partitioned(context, static):
         return _launch_backward

@@ -23,7 +23,7 @@ SOURCES = Path(__file__).parent / "host"
 CACHE = Path(__file__).parents[2] / "build" / "cudnn-stand-in"
 
 
-def _cached(name, fingerprint, make):
+def cached_library(name, fingerprint, make):
     """The file that `make(path)` writes. A rename publishes it, so workers may race."""
     path = CACHE / f"{name}-{hashlib.sha256(fingerprint).hexdigest()[:16]}.so"
     if not path.exists():
@@ -39,7 +39,9 @@ def compile_library(name, sources, *flags):
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC"]
     command += [*(str(path) for path in sources if path.suffix == ".cc"), *flags]
     fingerprint = repr((command, jax.__version__, [path.read_bytes() for path in sources])).encode()
-    return _cached(name, fingerprint, lambda out: subprocess.run([*command, "-o", out], check=True))
+    return cached_library(
+        name, fingerprint, lambda out: subprocess.run([*command, "-o", out], check=True)
+    )
 
 
 @functools.cache
@@ -54,7 +56,7 @@ def host():
 def private_handlers():
     """A copy of the shipped library, since each copy binds to one cuDNN for good."""
     shipped = Path(library.load("cudnn")._name)
-    copy = _cached("handlers", shipped.read_bytes(), functools.partial(shutil.copy, shipped))
+    copy = cached_library("handlers", shipped.read_bytes(), functools.partial(shutil.copy, shipped))
     return ctypes.CDLL(str(copy))
 
 

@@ -126,7 +126,7 @@ def test_a_relu_that_loses_nan_runs_only_when_cudnn_is_named():
     case = cases.draw(RELU)
     spoiled = case.replace(inputs=np.full_like(case.inputs, np.nan))
     with fault("lose_nan"):
-        with pytest.warns(RuntimeWarning, match="slower scan.*loses a NaN"):
+        with pytest.warns(RuntimeWarning, match="slower impl.*loses a NaN"):
             assert np.isnan(train(spoiled).values[1]).all()
         with pytest.warns(RuntimeWarning, match="loses a NaN.*Only implementation"):
             jax_rnn.explain(RELU, case.params, case.inputs, implementation="cudnn")

@@ -93,7 +93,7 @@ def test_the_wheel_holds_the_package_its_libraries_and_its_licence(wheel):
         names = {name for name in contents.namelist() if not name.endswith("/")}
         assert b"Apache License" in contents.read(f"{metadata}licenses/LICENSE")
     expected = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("jax_rnn/**/*.py")}
-    expected |= {f"jax_rnn/_native/libjax_rnn_{name}.so" for name in ("cpu", "cudnn")}
+    expected |= {f"jax_rnn/_native/libjax_rnn_{name}.so" for name in ("cpu", "cuda", "cudnn")}
     expected |= {"jax_rnn/py.typed"}
     assert {name for name in names if not name.startswith(metadata)} == expected
     assert re.search(r"-py3-none-(?!any)", wheel.name)
@@ -186,4 +186,4 @@ def test_without_a_compiler_it_installs_says_so_and_runs_the_scan(
     report = train(environment, source if editable else environment.prefix)
     assert report["explanation"].startswith("hoisted") and not report["calls_the_kernel"]
     (warning,) = report["warnings"]
-    assert "slower scan" in warning and "compiler" in warning
+    assert "slower implementation" in warning and "compiler" in warning

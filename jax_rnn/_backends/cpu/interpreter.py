@@ -57,13 +57,7 @@ class Interpreter(CompiledKernel):
 
     def run(self, call: Settings, schedule: Schedule, arrays: ByKind, mask: PyTree) -> Swept:
         sweep, (count, rows, steps, _) = schedule.sweep, arrays["inputs"][0].shape
-        name = (
-            "infer"
-            if schedule is self.inference
-            else "backward"
-            if "d_carry" in arrays
-            else "forward"
-        )
+        name = self.name_of(schedule)
         saves = () if schedule is self.inference else self.training.forward.sweep.saves
         is_small = rows * max((node.width for node in sweep.carry), default=0) <= _SMALL_STEP
         attributes, sources, targets = program.assemble(schedule, saves, is_small)
