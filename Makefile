@@ -8,11 +8,11 @@ WORKERS ?= auto
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
-CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h')
+CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
 OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step unroll
 
-.PHONY: demo demo-text test test-peers test-native test-notebooks test-install lint format \
+.PHONY: demo demo-text test test-cuda test-peers test-native test-notebooks test-install lint format \
 	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
 	notebooks soak soak-newest test-h100 gpu-check clean
 
@@ -25,12 +25,16 @@ demo-text: .venv/.package
 	$(BIN)/python examples/language_model.py $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(SLOW_TESTS:%=--ignore=%) $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not cuda" $(SLOW_TESTS:%=--ignore=%) $(ARGS)
+
+# The generated GPU kernel on the simulator. ARGS=--link=mail runs the contract on one link.
+test-cuda: .venv/.test
+	$(BIN)/python -m pytest -n $(WORKERS) -m cuda $(SLOW_TESTS:%=--ignore=%) $(ARGS)
 
 # One case of each test on each implementation, with XLA's optimizations on, as users have them.
 test-optimized: .venv/.test
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --optimized -p install.one_case_each \
-		$(OPTIMIZED_TESTS:%=tests/contract/test_layer_%.py) $(ARGS)
+		-m "not cuda" $(OPTIMIZED_TESTS:%=tests/contract/test_layer_%.py) $(ARGS)
 
 test-peers: .venv-peers/.peers
 	$(PEERS)/python -m pytest -n $(WORKERS) --maxprocesses 4 --dist loadfile tests/peers $(ARGS)

@@ -1,16 +1,25 @@
 """Settings and fixtures for the whole test tree."""
 
+import contextlib
 import functools
 import os
+import zlib
 
 import jax
 import pytest
 
 pytest.register_assert_rewrite("any_cell", "rnn_cases", "rnn_fuzz")
 
+LINKS = ("alone", "cluster", "mail")
+
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile as users do, which is slow")
+    parser.addoption(
+        "--link",
+        choices=[*LINKS, "planned"],
+        help='how the blocks of "cuda" are linked; by default the tests take turns',
+    )
 
 
 def pytest_configure(config):
@@ -34,7 +43,23 @@ def _cudnn_device():
     return jax.devices("cpu")[0]
 
 
-@pytest.fixture(params=["xla", "cpu", "cudnn", "hoisted"])
+@pytest.hookimpl(tryfirst=True)  # Before `-m` has its say.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        options = item.callspec.params if hasattr(item, "callspec") else {}
+        if options.get("implementation") == "cuda" or item.path.parent.name == "cuda_kernel":
+            item.add_marker("cuda")
+
+
+def _generated_kernel(request):
+    """On a real GPU if there is one, and otherwise on the simulator."""
+    from cuda_kernel import simulation
+
+    link = request.config.getoption("link") or LINKS[zlib.crc32(request.node.name.encode()) % 3]
+    return (simulation.over if jax.default_backend() == "gpu" else simulation.installed)(link)
+
+
+@pytest.fixture(params=["xla", "cpu", "cuda", "cudnn", "hoisted"])
 def implementation(request):
     """Each implementation's name, with a device that runs it as the default device.
 
@@ -43,6 +68,7 @@ def implementation(request):
     if request.param == "cudnn":
         device = _cudnn_device()
     else:
-        device = jax.devices(None if request.param in ("xla", "hoisted") else "cpu")[0]
-    with jax.default_device(device), jax.default_matmul_precision("highest"):
+        device = jax.devices(None if request.param in ("xla", "cuda", "hoisted") else "cpu")[0]
+    kernel = _generated_kernel(request) if request.param == "cuda" else contextlib.nullcontext()
+    with jax.default_device(device), jax.default_matmul_precision("highest"), kernel:
         yield request.param

@@ -114,12 +114,17 @@ def new_emitter(runtime=None, self_check=False):
 shared_emitter = functools.cache(new_emitter)
 
 
+def over(link):
+    """Forces a link of `PLANS`. Any other name leaves it to the planner."""
+    return planner.forced(**PLANS.get(link, {}))
+
+
 @contextlib.contextmanager
 def installed(link=None, emitter=None):
     """Makes `implementation="cuda"` run on the CPU, over a link of `PLANS` or as it is planned."""
     before, cuda.EMITTER = cuda.EMITTER, emitter or shared_emitter()
     try:
-        with planner.forced(**PLANS.get(link, {})), jax.default_device(jax.devices("cpu")[0]):
+        with over(link), jax.default_device(jax.devices("cpu")[0]):
             yield
     finally:
         cuda.EMITTER = before

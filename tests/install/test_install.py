@@ -110,7 +110,7 @@ def assert_passes(environment, folders, left_out=()):
         shutil.copy(path, environment.work)
     count = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "auto")
     workers = "-n", count, "--maxprocesses", "8", "--dist", "loadfile"
-    wanted = " and ".join(f"not {words}" for words in ("cudnn", *left_out))
+    wanted = " and ".join(f"not {words}" for words in ("cuda", "cudnn", *left_out))
     selection = "-p", "one_case_each", "-k", wanted, *(f"tests/{name}" for name in folders)
     assert re.search(r"\d+ passed", environment.python("-m", "pytest", "-q", *workers, *selection))
 

@@ -36,7 +36,7 @@ def serves(implementation, spec, steps=(), dtype="float32"):
     """
     if implementation in (None, "xla", "hoisted"):
         return True
-    if implementation == "cpu":
+    if implementation in ("cpu", "cuda"):
         return dtype != "float64"
     if any(getattr(spec, name, None) for name in ("gate_fn", "activation_fn")):
         return False
@@ -48,7 +48,11 @@ def serves(implementation, spec, steps=(), dtype="float32"):
 
 
 def on(*names):
-    """Narrows a test's `implementation` fixture to these names; `None` is the default choice."""
+    """Narrows a test's `implementation` fixture to these names; `None` is the default choice.
+
+    Whatever is asked of `"hoisted"` is asked of `"cuda"` too.
+    """
+    names += ("cuda",) * ("hoisted" in names)
     return pytest.mark.parametrize("implementation", names, indirect=True)
 
 

@@ -81,7 +81,7 @@ struct Tile {
 template <class Stored, int kArray, int kPitch, int kStart, int kWidth>
 struct Columns {
   static DEVICE i64 index(const Place& place, int r, int j) {
-    return place.vector[r] * kPitch + (kStart + Units<kWidth>::column(j));
+    return place.vector[r] * kPitch + Units<kWidth>::column(j) + kStart;
   }
 
   static DEVICE Plane<Stored, kWidth> read(const Arguments& a, const Place& place) {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jax_rnn._backends.cuda import expressions
+from jax_rnn._backends.cuda import comparisons, expressions
 from jax_rnn._backends.cuda.cuts import Cuts, equal_parts, is_folded_in_place
 from jax_rnn._backends.cuda.formats import Format
 from jax_rnn._backends.cuda.planes import (
@@ -23,30 +23,12 @@ from jax_rnn._backends.cuda.planes import (
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.nodes import Node, Ref, parts_of
 from jax_rnn._compiler.ir.order import in_order
-from jax_rnn._compiler.ir.program import needed_for
 from jax_rnn._compiler.passes.scheduling import Schedule, Stage
-
-_COMPARISONS = (
-    *map(ir.Map, ("eq", "ne", "max", "min")),
-    *(op(kind) for op in (ir.Reduce, ir.Fold) for kind in ("max", "min")),
-)
 
 
 def cut_into_planes(schedule: Schedule, format_of: Callable[[Node], Format]) -> Step:
     """The sweep must have a carry."""
     return _Cutter(schedule, format_of).step()
-
-
-def _compared_exactly(schedule: Schedule) -> set[Node]:
-    """A maximum's gradient looks for an equal value, so XLA and the kernel must not both make it."""
-    comparisons = [
-        node
-        for node in schedule.sweep.nodes
-        if node.op in _COMPARISONS
-        and not any(isinstance(r.node.op, ir.Number) for r in node.inputs)
-    ]
-    needed = needed_for(ref for node in comparisons for ref in node.inputs)
-    return {node for node in needed if not isinstance(node.op, ir.Number)}
 
 
 def _element(number: int) -> str:
@@ -66,7 +48,7 @@ def _only_part(ref: Ref) -> Ref | None:
 class _Cutter:
     def __init__(self, schedule: Schedule, format_of: Callable[[Node], Format]) -> None:
         self._schedule, self._format_of, self._cuts = schedule, format_of, Cuts(schedule)
-        self._left_to_xla = _compared_exactly(schedule)
+        self._left_to_xla = comparisons.left_to_xla(schedule)
         self._planes: dict[Ref, Plane] = {}
         self._product = functools.cache(self._new_product)
 

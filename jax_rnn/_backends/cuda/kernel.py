@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._backends.cuda import expressions
+from jax_rnn._backends.cuda import comparisons, expressions
 from jax_rnn._backends.cuda.arrays import Extent, arrays_of, extent_of
 from jax_rnn._backends.cuda.builder import Builder
 from jax_rnn._backends.cuda.check import SelfCheck
@@ -74,7 +74,7 @@ class Persistent(CompiledKernel):
             return
         is_backward = _input_of(schedule.sweep.carry[0]).kind != "carry"
         formats = functools.partial(format_of, settings=self.settings, is_backward=is_backward)
-        step = cut_into_planes(schedule, formats)
+        step = cut_into_planes(comparisons.moved_into_the_loop(schedule), formats)
         self._builders[schedule] = Builder(step, self.runtime, self.self_check)
 
     def distrust(self, call: Settings, operands: Operands | None) -> str | None:
@@ -143,7 +143,7 @@ class Persistent(CompiledKernel):
         by_group = arrays | {k: in_memory_order(arrays[k]) for k in _BY_STEP if k in arrays}
         by_group["weights"] = groups.repeat(arrays["weights"], count)
         values_of = functools.partial(_values, schedule, call.time_major)
-        carry, refs, written = [], schedule.written(), []
+        carry, refs, written = [], comparisons.moved_into_the_loop(schedule).written(), []
         if sweep.carry:
             built = self._built(schedule, run.batch)
             read = arrays_of(built.layout.step).read
