@@ -12,7 +12,7 @@ if(CMAKE_CXX_COMPILER)
 endif()
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
   message(WARNING "No GCC or Clang C++ compiler was found, so jax_rnn is installed without its CPU "
-                  "and cuDNN kernels. Everything will run, as the slower lax.scan. To get them, "
+                  "and GPU kernels. Everything will run, as the slower lax.scan. To get them, "
                   "install a C++17 compiler and reinstall jax_rnn with --no-cache-dir.")
   return()
 endif()

@@ -10,7 +10,7 @@ import jaxlib
 import numpy as np
 
 import jax_rnn
-from jax_rnn._backends import cpu, table
+from jax_rnn._backends import cpu, cuda, table
 from jax_rnn._backends.layer_kernel import LayerKernel
 from jax_rnn._compiler.emitter import Emitter
 
@@ -56,6 +56,8 @@ def _report(kernel: LayerKernel | Emitter) -> tuple[bool, str]:
     try:
         if reason := kernel.unavailable():
             return True, f"unavailable, so the scan runs instead: {reason}"
+        if kernel.name == cuda.NAME and not cuda.is_a_default():  # A fault would end the report.
+            return True, "available, and opt-in: JAX_RNN_PREFER=cuda uses it, and checks it here"
         with jax.default_device(device):
             worst = float(np.max([_difference(spec, kernel.name) for spec in specs]))
     except (ValueError, jax.errors.JaxRuntimeError) as error:

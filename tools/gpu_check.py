@@ -1,7 +1,8 @@
 """Builds jax_rnn and checks it on this machine's GPU, offline, in under ten minutes.
 
-It needs JAX with CUDA, Flax, pytest, chex, CMake and a C++ compiler, and uses pytest-xdist and
-PyTorch if they are there. It installs nothing into the environment.
+It first says whether each way of running is right, then times them, and then checks at length.
+It needs JAX with CUDA, Flax, pytest, chex, CMake and a C++ compiler. It uses pytest-xdist, PyTorch
+and compute-sanitizer if they are there, and installs nothing into the environment.
 """
 
 import argparse
@@ -19,16 +20,18 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "gpu-check"
 # Seconds from the start at which each stage is stopped. What one saves, the next may use, and what
 # is left at the end goes to the steps that were stopped.
-BUILT_BY, CHECKED_BY, PEERS_BY, DONE_BY = 150, 360, 500, 570
+JUDGED_BY, TIMED_BY, DONE_BY = 90, 340, 570
+STAGES = ("verdicts", "times", "checks")
 CORES = os.cpu_count() or 1
 OUT_OF_TIME = "out of time"
-REHEARSAL = "REHEARSAL on the host stand-in for cuDNN. Nothing below is a GPU result."
+REHEARSAL = "REHEARSAL on the stand-in for cuDNN and the simulator. Nothing below is a GPU result."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,15 @@ def _probe(title: str, name: str, may_crash: bool = False, **environment: str) -
     return Step(title, ("benchmarks/gpu/probes.py", name), tuple(environment.items()), may_crash)
 
 
+WAYS = ("cudnn", "hoisted", "cuda-alone", "cuda-cluster", "cuda-mail")
+TIMINGS = {
+    "The generated kernel": "generated",
+    "The planner's constants": "planner",
+    "Beside the peers": "peers",
+    "The hoisted scan": "hoisted",
+    "Algorithms": "algorithms",
+    "Beside a tuned Flax": "tuned_flax",
+}
 DEFAULTS = tuple(
     Step(f"By default: {title}", ("benchmarks/gpu/defaults.py", name))
     for name, title in {
@@ -73,6 +85,14 @@ PROBES = (
     ),
     _probe("Misaligned pointers", "alignment", may_crash=True),
 )
+
+
+def sanitized(tool: str, way: str) -> Step:
+    """A small run of the generated kernel under one of compute-sanitizer's tools."""
+    quiet = "--report-api-errors", "no"  # XLA's own probes of the driver may fail.
+    options = "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kne=loop", *quiet
+    program = sys.executable, "benchmarks/gpu/verdicts.py", way, "--tiny"
+    return Step(f"{way} under {tool}", (*options, *program), program="compute-sanitizer")
 
 
 def suite(title: str, *selection: str, workers: int = 1) -> Step:
@@ -110,7 +130,8 @@ class Check:
             "PYTHONPATH": _search_path("PYTHONPATH", ROOT, ROOT / "tests", ROOT / "tools"),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
-            "JAX_RNN_LIBRARY_DIR": str(work / "built" / "jax_rnn" / "_native"),
+            "JAX_RNN_LIBRARY_DIR": str(work / "built" / "libraries"),
+            "JAX_RNN_CACHE_DIR": str(work / "kernels"),
             "JAX_PLATFORMS": "cpu" if rehearse else "cuda,cpu",
             "JAX_COMPILATION_CACHE_DIR": str(work / "compiled"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -118,7 +139,8 @@ class Check:
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "OPENBLAS_NUM_THREADS": "2",
         }
-        self._environment.pop("CUBLAS_WORKSPACE_CONFIG", None)
+        for name in ("CUBLAS_WORKSPACE_CONFIG", "JAX_RNN_PREFER"):
+            self._environment.pop(name, None)
         report.parent.mkdir(parents=True, exist_ok=True)
         report.write_text("")
 
@@ -174,7 +196,7 @@ class Check:
             self._findings[step] = [*dict.fromkeys([*self._findings.get(step, []), *findings])]
 
     def run(self, *steps: Step, deadline: float, at_once: int = 1) -> bool:
-        """Reports each step as it ends, and returns whether all so far have passed."""
+        """Reports each step as it ends, and returns whether these have passed."""
         with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
             running = {pool.submit(self._execute, step, deadline): step for step in steps}
             try:
@@ -183,7 +205,7 @@ class Check:
             except BaseException:
                 self._interrupted.set()  # The steps are in their own sessions, so Ctrl-C missed.
                 raise
-        return not self.verdicts
+        return self.verdicts.keys().isdisjoint(steps)
 
     def finish_stopped(self, deadline: float) -> None:
         """Runs again what ran out of time. What it had compiled by then is in the cache."""
@@ -201,44 +223,72 @@ class Check:
         return "\n".join(lines) or "Every step ran and passed."
 
 
-def build(check: Check, source: Path = ROOT) -> bool:
+def build(check: Check, *names: str, deadline: float, source: Path = ROOT) -> bool:
     """Builds with CMake itself, since pip would pass over a failure and install no kernels."""
-    folder = str(check.work / "built")
-    shutil.rmtree(folder, ignore_errors=True)
-    commands = {
-        "Configure": ("-S", str(source), "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
-        "Build": ("--build", folder, "--parallel", str(CORES)),
-        "Collect the libraries": ("--install", folder, "--prefix", folder),
-    }
-    steps = [Step(title, arguments, program="cmake") for title, arguments in commands.items()]
-    load = "from jax_rnn._backends.library import load; load('cpu'); load('cudnn')"
-    steps.append(Step("Load the libraries", ("-c", load)))
-    return all(check.run(step, deadline=BUILT_BY) for step in steps)
+    folder = check.work / "built"
+    options = (
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={folder}/libraries",
+    )
+    targets = "--target", *(f"jax_rnn_{name}" for name in names)
+    load = f"from jax_rnn._backends.library import load; [load(name) for name in {names}]"
+    steps = [
+        Step("Configure", ("-S", str(source), "-B", str(folder), *options), program="cmake"),
+        Step(
+            "Build", ("--build", str(folder), "--parallel", str(CORES), *targets), program="cmake"
+        ),
+        Step("Load the libraries", ("-c", load)),
+    ]
+    return all(check.run(step, deadline=deadline) for step in steps)
 
 
-def run_stages(check: Check) -> None:
+def give_verdicts(check: Check) -> None:
+    """Each way has a process of its own, since a faulty kernel ends it."""
+    tiny = ("--tiny",) * check.rehearse
+    steps = [Step(way, ("benchmarks/gpu/verdicts.py", way, *tiny)) for way in WAYS]
+    check.run(*steps, deadline=JUDGED_BY, at_once=min(CORES, len(steps)))
+    lines = (f"  {step.title}: {check.verdicts.get(step, 'right')}" for step in steps)
+    check.say("\n".join([f"\nAfter {check.elapsed:.0f} s:", *lines]))
+
+
+def take_times(check: Check, deadline: float) -> None:
+    """One at a time, so that each has the GPU to itself."""
+    for title, name in TIMINGS.items():
+        arguments = f"benchmarks/gpu/{name}.py", *("--tiny",) * check.rehearse
+        check.run(Step(title, arguments), deadline=deadline)
+
+
+def check_at_length(check: Check) -> None:
+    if not build(check, "cpu", deadline=DONE_BY):
+        return
+    half = max(1, min(8, CORES // 2))
+    selection = "tests/contract", "-k", "cuda or cudnn or hoisted"
+    steps = [suite("Contract suite", *selection, workers=half), *DEFAULTS, *PROBES]
+    if shutil.which("compute-sanitizer") and not check.rehearse:
+        tools = "memcheck", "racecheck", "synccheck"
+        steps[1:1] = [sanitized(tool, way) for tool in tools for way in WAYS if "cuda" in way]
+    else:
+        check.say("\nNothing runs under compute-sanitizer, which needs a GPU and must be on PATH.")
+    check.run(*steps, deadline=DONE_BY, at_once=half + 1)
+
+
+def run_stages(check: Check, stages: Sequence[str]) -> None:
     """Stops early only if there is nothing to check."""
     # Asked for by name, since JAX falls back to the CPU when it sees no GPU.
     platform = "cpu" if check.rehearse else "cuda"
     devices = Step("Devices", ("-c", f"import jax; print(jax.devices('{platform}'))"))
-    if not check.run(devices, deadline=BUILT_BY):
+    if not check.run(devices, deadline=JUDGED_BY):
         check.say("\nThis needs JAX with CUDA, and a GPU. With neither, try --rehearse.")
         return
-    if not build(check):
+    shutil.rmtree(check.work / "built", ignore_errors=True)
+    if not build(check, "cuda", "cudnn", deadline=DONE_BY):  # The CPU's takes longer, and can wait.
         return
-
-    half = max(1, min(8, CORES // 2))
-    contract = suite("Contract suite", "tests/contract", "-k", "cudnn or hoisted", workers=half)
-    check.run(contract, *DEFAULTS, *PROBES, deadline=CHECKED_BY, at_once=half + 1)
-
-    # Timings have the GPU to themselves.
-    tiny = ("--tiny",) * check.rehearse
-    check.run(Step("Beside the peers", ("benchmarks/gpu/peers.py", *tiny)), deadline=PEERS_BY)
-    check.run(Step("The hoisted scan", ("benchmarks/gpu/hoisted.py", *tiny)), deadline=PEERS_BY)
-    check.finish_stopped(PEERS_BY)
-    algorithms = Step("Algorithms", ("benchmarks/gpu/algorithms.py", *tiny))
-    tuned = Step("Beside a tuned Flax", ("benchmarks/gpu/tuned_flax.py", *tiny))
-    check.run(algorithms, tuned, deadline=DONE_BY)
+    if "verdicts" in stages:
+        give_verdicts(check)
+    if "times" in stages:
+        take_times(check, TIMED_BY if "checks" in stages else DONE_BY)
+    if "checks" in stages:
+        check_at_length(check)
     check.finish_stopped(DONE_BY)
 
 
@@ -246,13 +296,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=WORK / "report.txt", help="where to write")
     parser.add_argument("--rehearse", action="store_true", help="try this program with no GPU")
+    parser.add_argument("--only", choices=STAGES, nargs="+", help="give all the time to these")
     options = parser.parse_args()
     # A stopped step aborts, and a core file of it would be gigabytes long.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     check = Check(options.report, options.rehearse)
     if options.rehearse:
         check.say(REHEARSAL)
-    run_stages(check)
+    run_stages(check, options.only or STAGES)
     where = " on the stand-in, not a GPU" * options.rehearse
     check.say(f"\n{check.summary()}\nIt took {check.elapsed:.0f} s{where}. See {options.report}")
     return 1 if check.verdicts else 0

@@ -34,7 +34,7 @@ class Mismatch(Exception):
     """A check ran, and did not find what it should."""
 
 
-def _within(errors: Mapping[str, float], tolerance: float) -> str:
+def within(errors: Mapping[str, float], tolerance: float) -> str:
     if wrong := [f"{name} by {e:.2g}" for name, e in errors.items() if not e <= tolerance]:
         raise Mismatch(f"{len(wrong)} of {len(errors)} arrays differ: {', '.join(wrong)}")
     return f"agrees to {max(errors.values()):.1e}"
@@ -69,7 +69,7 @@ def check_size(
     errors = comparison.errors(spec, actual, comparison.expected(spec, operands, cotangents))
     tolerance = comparison.TOLERANCES["tf32" if (dtype, precision) == ("float32", None) else dtype]
     try:
-        return f"{_within(errors, tolerance)} ({line})"
+        return f"{within(errors, tolerance)} ({line})"
     except Mismatch as mismatch:
         raise Mismatch(f"({line}) {mismatch}") from None
 
@@ -89,7 +89,7 @@ def check_workload(workload: workloads.Workload) -> str:
     for (path, got), want in pairs:
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         errors[jax.tree_util.keystr(path)] = abs(got - want).max() / abs(want).max(initial=1e-3)
-    return _within(errors, comparison.TOLERANCES["float32"])
+    return within(errors, comparison.TOLERANCES["float32"])
 
 
 Checks = dict[str, Callable[[], str]]

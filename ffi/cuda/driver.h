@@ -1,5 +1,5 @@
 // The part of the CUDA driver that we call, declared here so that the build needs no CUDA toolkit.
-// tests/peers compares it with NVIDIA's header.
+// tests/h100 compares it with NVIDIA's header.
 #pragma once
 
 #include <cstddef>

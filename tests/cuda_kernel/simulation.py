@@ -1,4 +1,4 @@
-"""Runs the generated source through the shipped handlers on the CPU, on the machine in `simulator/`.
+"""Runs the generated source through the shipped handlers, on the machine in `simulator/`.
 
 It shows that the source is right by the rules that the simulator knows. It is no GPU result.
 """

@@ -26,7 +26,9 @@ LINKS = list(simulation.PLANS)
 NOT_OF_FLOATS = {"and", "clamp", "convert", "not", "or", "select_n", "xor"}
 
 
-@pytest.mark.parametrize("number", range(len(cell_zoo.CELLS)), ids=lambda n: cell_zoo.CELLS[n].__name__)
+@pytest.mark.parametrize(
+    "number", range(len(cell_zoo.CELLS)), ids=lambda n: cell_zoo.CELLS[n].__name__
+)
 def test_the_zoo(number):
     cell, rng = cell_zoo.CELLS[number](9, 3, 36), np.random.default_rng(number)
     flags = {"mask": rng.random((9, 4)) < 0.8, "resets": rng.random((9, 4)) < 0.2}
@@ -47,7 +49,11 @@ def shifted(w, h, x):
 
 def grouped(w, h, x):
     groups = (h @ w + x).reshape(len(h), 20, 2)
-    groups = jax.nn.softmax(groups, -1) + groups.min(1, keepdims=True) + groups.sum((1, 2))[:, None, None] / 9
+    groups = (
+        jax.nn.softmax(groups, -1)
+        + groups.min(1, keepdims=True)
+        + groups.sum((1, 2))[:, None, None] / 9
+    )
     h = jnp.tanh(groups.swapaxes(1, 2).reshape(h.shape))
     return h, h
 
@@ -121,7 +127,9 @@ def test_default_products_are_tf32_and_repeat_to_the_bit(link):
     assert abs(got[0][1] - expected[0][1]).max() > 1e-5
 
 
-@pytest.mark.parametrize("dtype, link", [("bfloat16", "cluster"), ("float16", "mail")], indirect=["link"])
+@pytest.mark.parametrize(
+    "dtype, link", [("bfloat16", "cluster"), ("float16", "mail")], indirect=["link"]
+)
 def test_a_cell_in_a_half_type(dtype, link):
     arrays = [jnp.asarray(a, dtype) for a in arrays_of_gated(40, steps=3)]
     assert_like_scan(gated, *arrays, tolerances=rnn_cases.TOLERANCES[dtype])
@@ -151,12 +159,33 @@ def test_a_nan_stays_in_its_row_and_its_head(link):
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_every_operation_on_ordinary_and_special_numbers():
-    special = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3.7, 0.1, 20, -100, 1e30, np.inf, -np.inf, np.nan]
+    special = [
+        0,
+        -0.0,
+        0.5,
+        -0.5,
+        1,
+        -1,
+        1.5,
+        2.5,
+        -3.7,
+        0.1,
+        20,
+        -100,
+        1e30,
+        np.inf,
+        -np.inf,
+        np.nan,
+    ]
     a, b = (np.float32(grid) for grid in np.meshgrid(special, special))
     integers = {"integer_pow": [(-3,), (0,), (6,)], "reduce_precision": [(8, 7), (5, 10), (4, 23)]}
 
     def results(a, b):
-        yield from (lax.clamp(b, a, b + 1), lax.select(a < b, a, b), (a > 0) ^ ~(b > 0) | (a > b) & (b > 1))
+        yield from (
+            lax.clamp(b, a, b + 1),
+            lax.select(a < b, a, b),
+            (a > 0) ^ ~(b > 0) | (a > b) & (b > 1),
+        )
         yield from (a.astype(jnp.bfloat16), a.astype(jnp.float16), a.astype(bool))
         for name in sorted(expressions.OPERATIONS.keys() & OPERATIONS.keys() - NOT_OF_FLOATS):
             operation = OPERATIONS[name]
@@ -188,4 +217,6 @@ def test_the_linear_cells_have_no_product_and_no_exchange(spec):
 def test_a_complex_linear_scan():
     a, b = (normal(3, 6, 5, scale=0.5, seed=n) + 1j * normal(3, 6, 5, scale=0.5) for n in (1, 2))
     run = functools.partial(jax_rnn.linear_scan, a, b, seq_lengths=[6, 0, 3], reverse=True)
-    np.testing.assert_allclose(run(implementation="cuda")[1], run(implementation="xla")[1], atol=1e-5)
+    np.testing.assert_allclose(
+        run(implementation="cuda")[1], run(implementation="xla")[1], atol=1e-5
+    )

@@ -77,7 +77,10 @@ def test_one_setting_opts_a_program_in(preferred, monkeypatch):
 
 def test_what_does_not_fit_goes_to_cudnn_or_the_hoisted_scan(preferred):
     spec = jax_rnn.LSTMSpec(3, 400, bidirectional=True)
-    with simulation.settings(multiprocessors=4), simulation.installed(None, simulation.new_emitter()):
+    with (
+        simulation.settings(multiprocessors=4),
+        simulation.installed(None, simulation.new_emitter()),
+    ):
         assert backends_of(spec) == ["cudnn"] * 2
         assert backends_of(spec, **RESETS) == []
         with pytest.raises(ValueError, match=r"2\.4 MiB of weights.* do not fit"):
@@ -90,7 +93,10 @@ def test_an_export_is_handed_on(preferred):
 
 
 def test_an_old_card_is_a_reason(preferred):
-    with simulation.settings(major=7, minor=5), simulation.installed(None, simulation.new_emitter()):
+    with (
+        simulation.settings(major=7, minor=5),
+        simulation.installed(None, simulation.new_emitter()),
+    ):
         assert explained(*arrays_of_gated()).startswith("hoisted")
         with pytest.raises(ValueError, match=r"compute capability 7\.5"):
             explained(*arrays_of_gated(), implementation="cuda")
@@ -191,7 +197,9 @@ def test_only_work_far_wider_than_the_gates_is_cut_into_chunks(words, is_cut):
 
     shapes = ((64, 128), (4, 128), (64, words or 1)), (256, 64), (256, 4096, 4)
     types = jax.tree.map(
-        lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32), shapes, is_leaf=lambda s: type(s[0]) is int
+        lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32),
+        shapes,
+        is_leaf=lambda s: type(s[0]) is int,
     )
     text = jax.jit(unrolled(step, "cuda")).lower(*types).as_text()
     assert ("stablehlo.while" in text) == is_cut and "jax_rnn_cuda_infer" in text

@@ -3,7 +3,6 @@
 import re
 
 import jax
-
 import pytest
 from cuda_kernel import simulation
 from cuda_kernel.cells import arrays_of_gated, assert_like_scan, gated
@@ -36,13 +35,33 @@ def test_nothing_is_found_where_nothing_is_planted(link, format):
 
 PLANTED = {
     "no barrier before a product": (Link.ALONE, "sync_block();\n      stored_", "stored_", "races"),
-    "no barrier before a flag": (Link.MAIL, "sync_block();\n      Box0::ann", "Box0::ann", "are wrong"),
-    "no barrier after the start": (Link.CLUSTER, "start();\n  sync_cluster();", "start();", "started"),
+    "no barrier before a flag": (
+        Link.MAIL,
+        "sync_block();\n      Box0::ann",
+        "Box0::ann",
+        "are wrong",
+    ),
+    "no barrier after the start": (
+        Link.CLUSTER,
+        "start();\n  sync_cluster();",
+        "start();",
+        "started",
+    ),
     "too many bytes": (Link.CLUSTER, "turn), kBytesSent)", "turn), kBytesSent + 4)", "gave up"),
-    "too few bytes": (Link.CLUSTER, "turn), kBytesSent)", "turn), kBytesSent - 16)", "peer|gave up"),
+    "too few bytes": (
+        Link.CLUSTER,
+        "turn), kBytesSent)",
+        "turn), kBytesSent - 16)",
+        "peer|gave up",
+    ),
     "a row past the end": (Link.ALONE, ": a.rows - 1)", ": a.rows)", "outside an array"),
     "a step past the end": (Link.ALONE, "- step - ahead : 0", "- step - ahead : -1", "outside an"),
-    "lanes in another order": (Link.ALONE, "weights, low, high)", "weights, high, low)", "are wrong"),
+    "lanes in another order": (
+        Link.ALONE,
+        "weights, low, high)",
+        "weights, high, low)",
+        "are wrong",
+    ),
 }
 
 

@@ -1,12 +1,13 @@
-"""Runs a program meant for a GPU on the stand-in: `python -m cudnn.rehearse PROGRAM ARGUMENTS`."""
+"""Runs a program meant for a GPU on the CPU: `python -m cudnn.rehearse PROGRAM ARGUMENTS`."""
 
 import runpy
 import sys
 
+from cuda_kernel import simulation
 from cudnn import stand_in
 from jax.experimental import rnn
 
-from jax_rnn._backends import cpu, cudnn
+from jax_rnn._backends import cpu, cuda, cudnn
 
 
 def _lstm_in_plain_jax(x, h, c, weights, lengths, input_size, hidden, layers, dropout, both):
@@ -16,6 +17,8 @@ def _lstm_in_plain_jax(x, h, c, weights, lengths, input_size, hidden, layers, dr
 
 if __name__ == "__main__":
     cpu.KERNEL = cudnn.KERNEL = stand_in.new_kernel(self_check=True)  # The default, as on a GPU.
+    cuda.Persistent.runtime = simulation.HostRuntime()
+    cuda.EMITTER = simulation.new_emitter(cuda.Persistent.runtime, self_check=True)
     rnn.lstm = _lstm_in_plain_jax
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -52,6 +52,8 @@ def test_every_probe_and_every_group_of_defaults_is_run(tool, load):
     probes, defaults = load("benchmarks/gpu/probes.py"), load("benchmarks/gpu/defaults.py")
     assert {step.arguments[1] for step in tool.PROBES} == set(probes.PROBES)
     assert {step.arguments[1] for step in tool.DEFAULTS} == set(defaults.GROUPS)
+    assert tuple(load("benchmarks/gpu/verdicts.py").WAYS) == tool.WAYS
+    assert all((ROOT / f"benchmarks/gpu/{name}.py").exists() for name in tool.TIMINGS.values())
 
 
 @pytest.mark.parametrize(
@@ -125,8 +127,8 @@ def test_a_stopped_suite_has_shown_its_failures_and_where_it_stood(
 @pytest.mark.parametrize(
     "rules, failed, text",
     [
-        ("project(it CXX)\nadd_library(it it.cc)", "Build", "this does not compile"),
-        ("project(it NONE)", "Load the libraries", "is not in"),  # As with no compiler.
+        ("project(it CXX)\nadd_library(jax_rnn_cuda it.cc)", "Build", "this does not compile"),
+        ("project(it NONE)\nadd_custom_target(jax_rnn_cuda)", "Load the libraries", "is not in"),
     ],
 )
 def test_a_build_that_gives_no_kernels_fails_and_says_why(
@@ -134,7 +136,7 @@ def test_a_build_that_gives_no_kernels_fails_and_says_why(
 ):
     (tmp_path / "CMakeLists.txt").write_text(f"cmake_minimum_required(VERSION 3.18)\n{rules}")
     (tmp_path / "it.cc").write_text("#error this does not compile")
-    assert not tool.build(check, tmp_path)
+    assert not tool.build(check, "cuda", deadline=600, source=tmp_path)
     assert list(verdicts(check)) == [failed]
     assert text in (tmp_path / "report").read_text()
 

@@ -6,6 +6,7 @@ requirements/h100.txt, and `JAX_PLATFORMS=cpu`.
 
 import contextlib
 import functools
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -17,7 +18,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.extend import backend
 
-from jax_rnn._backends import cudnn
+from jax_rnn._backends import cuda, cudnn
 from jax_rnn._backends.cudnn.runtime import Gpu
 
 _THUNK = re.compile(r"( *)\d+: k(\w+) *(?:\[.*?\])? *(\S*)")
@@ -69,6 +70,8 @@ def _as_on_a_gpu():
     try:
         with (
             mock.patch.object(backend, "backends", lambda: backends),
+            mock.patch.dict(os.environ, JAX_RNN_CUDA_DEVICE="h100"),
+            mock.patch.dict(vars(cuda.Persistent.runtime), devices=[]),
             mock.patch.object(jax, "default_backend", lambda: "gpu"),
             mock.patch.dict(vars(cudnn.KERNEL.runtime), devices=[], gpus=[Gpu((9, 0), 132)]),
         ):

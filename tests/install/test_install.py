@@ -181,7 +181,7 @@ def test_without_a_compiler_it_installs_says_so_and_runs_the_scan(
     source = tmp_path / archive.name.removesuffix(".tar.gz")
     options = ["--verbose", "--editable"] if editable else ["--verbose"]
     output = " ".join(environment.pip("install", *options, source, **machine(tmp_path)).split())
-    assert "installed without its CPU and cuDNN kernels" in output
+    assert "installed without its CPU and GPU kernels" in output
 
     report = train(environment, source if editable else environment.prefix)
     assert report["explanation"].startswith("hoisted") and not report["calls_the_kernel"]

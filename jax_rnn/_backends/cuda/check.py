@@ -1,7 +1,7 @@
 """Tries a kind of kernel on the device itself, before anything relies on it.
 
 The trial has every way in which values cross between threads. Its numbers are small integers, which
-every format holds, so the result must equal NumPy's exactly. One wrong number changes all later ones.
+every format holds, so the result must equal NumPy's exactly. A wrong number changes the rest.
 """
 
 import concurrent.futures
@@ -16,6 +16,7 @@ from jax_rnn._backends.cuda.cutting import cut_into_planes
 from jax_rnn._backends.cuda.formats import Format
 from jax_rnn._backends.cuda.launch import Run, launch
 from jax_rnn._backends.cuda.layout import Layout, Link, Plan
+from jax_rnn._backends.cuda.nvrtc import CompileError
 from jax_rnn._backends.cuda.planner import Batch
 from jax_rnn._backends.cuda.runtime import Built, Runtime
 from jax_rnn._compiler.ir import nodes as ir
@@ -64,7 +65,7 @@ class SelfCheck:
         ):
             try:
                 found = _compare(self._runtime, link, format)
-            except jax.errors.JaxRuntimeError as error:
+            except (CompileError, jax.errors.JaxRuntimeError) as error:
                 if "RESOURCE_EXHAUSTED" in str(error):  # That may pass, and a verdict must not.
                     raise
                 found = str(error).strip().rstrip(".")

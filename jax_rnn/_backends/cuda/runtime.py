@@ -88,8 +88,8 @@ class Runtime:
         first, *others = dict.fromkeys(map(self._ask, self.devices))
         if others:
             raise library.Unavailable(
-                f"a kernel is compiled for one model of GPU, and this process has both {first.name} "
-                f"and {others[0].name}"
+                f"a kernel is compiled for one model of GPU, and this process has both "
+                f"{first.name} and {others[0].name}"
             )
         return first
 
