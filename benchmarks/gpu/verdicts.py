@@ -30,7 +30,7 @@ def check(implementation: Any, dtype: str, precision: str | None, size: tuple[in
     spec, rng = jax_rnn.GRUSpec(24, units, bidirectional=True), np.random.default_rng(0)
     flat = rng.normal(0, units**-0.5, jax_rnn.params_size(spec))
     arrays = [a.astype(jnp.dtype(dtype)) for a in (flat, rng.normal(size=(rows, steps, 24)))]
-    flags = {"seq_lengths": np.linspace(steps, 0, rows, dtype=np.int32)}
+    flags: Any = {"seq_lengths": np.linspace(steps, 0, rows, dtype=np.int32)}
     if implementation != "cudnn":
         flags["resets"] = rng.random((rows, steps)) < 0.05
 

@@ -41,8 +41,8 @@ class Arrays(NamedTuple):
 
     def number(self, field: str, entry: object) -> int:
         """Of the kernel's argument."""
-        index = self._fields.index(field)
-        return sum(map(len, self[:index])) + getattr(self, field).index(entry)
+        earlier = self._fields[: self._fields.index(field)]
+        return sum(len(getattr(self, each)) for each in earlier) + getattr(self, field).index(entry)
 
     @property
     def mail(self) -> int:

@@ -164,7 +164,8 @@ class Persistent(CompiledKernel):
             return timed, list(map(values.total, sweep.totals))
 
         timed, totals = groups.for_each(after, by_group, written)
-        return vary_like(Swept(carry, *in_memory_order(timed), totals), arrays)
+        outputs, residuals = in_memory_order(timed)
+        return vary_like(Swept(carry, outputs, residuals, totals), arrays)
 
 
 def _products(schedule: Schedule) -> list[Node]:

@@ -77,6 +77,7 @@ def launch(
         *(_vectors(Extent.STEP, ref) for ref in arrays.written),
         (Extent.TEAM, 4 * layout.mail_words, _FRAGMENT_BYTES if layout.mail_words else 1),
     ]
+    columns = np.array(expected, np.int64).T.copy()
     numbers = {
         "team": plan.team,
         "link": plan.link,
@@ -93,7 +94,7 @@ def launch(
         key=built.key,
         image=built.image,
         **{name: np.int64(number) for name, number in numbers.items()},
-        **dict(zip(("extents", "bytes", "alignments"), np.int64(expected).T.copy(), strict=True)),
+        **dict(zip(("extents", "bytes", "alignments"), columns, strict=True)),
     )
     final, written = made[: len(arrays.final)], made[len(arrays.final) :]
     return dict(zip(arrays.final, final, strict=True)), dict(

@@ -134,8 +134,8 @@ class _Writer:
             yield f"{name}.load_weights(a.arrays[{number}], tile.set(a));"
         for plane, ref in self._given.items():
             extent = extent_of(ref.node)
-            place = "by_step(a, 0)" if extent == Extent.STEP else f"by_{extent.name.lower()}(a)"
-            read = f"{self._source_of(plane)}::read(a, tile.{place})"
+            where = "by_step(a, 0)" if extent == Extent.STEP else f"by_{extent.name.lower()}(a)"
+            read = f"{self._source_of(plane)}::read(a, tile.{where})"
             yield f"auto stored_{self._names[plane]} = {read};"
             if extent != Extent.STEP:
                 yield self._widened(plane)
