@@ -197,6 +197,8 @@ def test_an_empty_row_keeps_a_float32_carry_exactly_beside_half_weights(implemen
 
 
 def test_more_steps_than_sixteen_bits_count(implementation):
+    if implementation == "cuda" and jax.default_backend() == "cpu":
+        pytest.skip("the simulator would take minutes")
     inputs = np.ones((65_536, 1), np.float32)
     _, outputs = jax_rnn.rnn(*cases.sum_cell(), inputs, implementation=implementation)
     np.testing.assert_array_equal(np.ravel(outputs), np.arange(1, 65_537))

@@ -87,6 +87,20 @@ def test_what_does_not_fit_goes_to_cudnn_or_the_hoisted_scan(preferred):
             backends_of(spec, implementation="cuda")
 
 
+def test_a_gradient_that_does_not_fit_is_handed_on_or_refused(preferred):
+    def step(w, carry, x):
+        for _ in range(10):
+            carry = jnp.sin(carry * w + x)
+        return carry, carry
+
+    arrays = normal(4), normal(2, 4), normal(2, 3, 4)
+    with mock.patch.object(planner.constants, "MOST_ELEMENTS", 50):
+        assert rnn_cases.kernel_calls(jax.jit(unrolled(step, None)).lower(*arrays))
+        assert not rnn_cases.kernel_calls(with_gradients(unrolled(step, None)).lower(*arrays))
+        with pytest.raises(ValueError, match="in its gradient, the step is so long"):
+            with_gradients(unrolled(step, "cuda")).lower(*arrays)
+
+
 def test_an_export_is_handed_on(preferred):
     exported = jax.export.export(jax.jit(unrolled(gated, None)))(*arrays_of_gated())
     assert "jax_rnn_cuda" not in exported.mlir_module()

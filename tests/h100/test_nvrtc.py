@@ -4,7 +4,6 @@ import concurrent.futures
 import functools
 import os
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
@@ -12,8 +11,9 @@ import pytest
 
 import jax_rnn
 from jax_rnn._backends import cuda
-from jax_rnn._backends.cuda import cards, nvrtc
-from jax_rnn._backends.cuda.nvrtc import Binary, CompileError, Nvrtc
+from jax_rnn._backends.cuda import cards, kernel, nvrtc
+from jax_rnn._backends.cuda.launch import launch
+from jax_rnn._backends.cuda.nvrtc import CompileError, Nvrtc
 from jax_rnn._backends.cuda.source import Source
 from jax_rnn._backends.library import Unavailable
 
@@ -31,18 +31,21 @@ CARDS = {
 }
 
 
-@functools.cache
-def first_choices(card, function, *types):
-    """The kernels that the planner tries first for a gradient, and their layouts."""
-    runtime, layouts = cuda.Persistent.runtime, []
-    with (
-        mock.patch.dict(os.environ, JAX_RNN_CUDA_DEVICE=card),
-        mock.patch.object(runtime, "source", layouts.append),
-        mock.patch.object(runtime, "compile", return_value=Binary(b"", 0)),
-    ):
-        function(*types).lower(lowering_platforms=("cuda",))
-    assert len(layouts) == 2
-    return [(runtime.source(layout), layout) for layout in layouts]
+@pytest.fixture
+def launched(monkeypatch, major, card):
+    """The layouts of the kernels that are lowered to, with what the compiler made of each."""
+    monkeypatch.setenv("JAX_RNN_CUDA_DEVICE", card)
+    monkeypatch.setattr(nvrtc, "find", functools.partial(Nvrtc, major))
+    assert nvrtc.find().version.startswith(f"{major}.")
+    runtime, found = cuda.Persistent.runtime, []
+
+    def noting_launch(built, *arguments):
+        found.append((built.layout, runtime.compile(runtime.source(built.layout))))
+        return launch(built, *arguments)
+
+    monkeypatch.setattr(kernel, "launch", noting_launch)
+    jax.clear_caches()
+    return found
 
 
 def of_zoo(make, rows, units, precision):
@@ -60,22 +63,19 @@ def of_spec(spec, dtype):
     return jax.jit(gradient_of(layer)).trace(*(jax.ShapeDtypeStruct(*each) for each in shapes))
 
 
-def assert_compile(major, card, kernels):
-    compiler, card = Nvrtc(major), cards.KNOWN[card]
-    assert compiler.version.startswith(f"{major}.")
+def assert_both_sweeps_fit(launched, card, gradients):
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        compile_for_card = functools.partial(compiler.compile, capability=card.capability)
-        binaries = list(pool.map(compile_for_card, (source for source, _ in kernels)))
-    assert all(binary.image.startswith(b"\x7fELF") for binary in binaries)
-    assert [binary.spilled_bytes for binary in binaries] == [0] * len(kernels)
-    assert all(layout.shared_bytes <= card.shared_bytes for _, layout in kernels)
+        list(pool.map(lambda traced: traced.lower(lowering_platforms=("cuda",)), gradients))
+    assert len(launched) == 2 * len(gradients)
+    for layout, binary in launched:
+        assert binary.image.startswith(b"\x7fELF") and binary.spilled_bytes == 0
+        assert layout.shared_bytes <= cards.KNOWN[card].shared_bytes
 
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("major", [12, 13])
-def test_the_zoo(major, card):
-    kernels = [first_choices(card, of_zoo, make, *CARDS[card]) for make in cell_zoo.CELLS]
-    assert_compile(major, card, [kernel for pair in kernels for kernel in pair])
+def test_the_zoo(launched, card):
+    assert_both_sweeps_fit(launched, card, [of_zoo(make, *CARDS[card]) for make in cell_zoo.CELLS])
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,8 @@ def test_the_zoo(major, card):
         (12, "h100", jax_rnn.GRUSpec(64, 512), "bfloat16"),
     ],
 )
-def test_wide_layers(major, card, spec, dtype):
-    assert_compile(major, card, first_choices(card, of_spec, spec, dtype))
+def test_wide_layers(launched, card, spec, dtype):
+    assert_both_sweeps_fit(launched, card, [of_spec(spec, dtype)])
 
 
 def test_a_spill_is_seen_and_a_failure_is_explained():

@@ -10,42 +10,41 @@
 // outputs' sums for rows 2t and 2t + 1. That is the layout of `mma` with the outputs and the words
 // renumbered, so that neighbours are loaded together. weights.py puts the matrix in this order.
 //
-// The first kHeld chunks are in registers, and the rest in shared memory from kWeightsAt.
+// Four of a lane's words are a fragment. The first kHeld are in registers, and the rest in shared
+// memory from kWeightsAt.
 template <class Operand, class SumsBox, int kSumsAt, int kSumsPitch, int kOwnOutputs, int kAcross,
           int kTiles, int kChunks, int kHeld, int kWeightsAt>
 struct Product {
   static constexpr Format kFormat = Operand::kWordFormat;
   static constexpr int kDown = kWarps / kAcross, kOwners = SumsBox::kIsOwn ? 1 : kTeam;
+  static constexpr int kFragments = kChunks * kTiles * 2;
   using Sums = float[kRowsPerWarp][kTiles][4];
 
-  Words<4> held[kHeld ? kHeld : 1][kTiles][2];
-
-  static DEVICE int number(int chunk, int tile, int half) {
-    return ((chunk * kTiles + tile) * 2 + half) * kThreads + thread_index();
-  }
+  Words<4> held[kHeld ? kHeld : 1];
 
   static DEVICE int first_word(int chunk) {
     return (warp() / kAcross * kChunks + chunk) * 16 + lane() % 4 * 4;
   }
 
+  static DEVICE int shared_place(int number) {
+    return kWeightsAt + 4 * ((number - kHeld) * kThreads + thread_index());
+  }
+
   DEVICE void load_weights(const void* weights, int set) {
-    const auto read = [&](int chunk, int tile, int half) {
-      const i64 first = (i64{set} * kTeam + rank()) * (kChunks * kTiles * 2 * kThreads);
-      Words<4> words = load<Words<4>>(weights, first + number(chunk, tile, half));
+    const i64 first = (i64{set} * kTeam + rank()) * kFragments * kThreads + thread_index();
+    const auto read = [&](int number) {
+      Words<4> words = load<Words<4>>(weights, first + number * kThreads);
       if constexpr (kFormat == kTf32) EACH(i, 4) words.at[i] = to_tf32(bits_to_float(words.at[i]));
       return words;
     };
-    EACH(chunk, kHeld) EACH(tile, kTiles) EACH(half, 2) {
-      held[chunk][tile][half] = read(chunk, tile, half);
-    }
-    ONE_BY_ONE(chunk, kChunks - kHeld) EACH(tile, kTiles) EACH(half, 2) {
-      store_shared(kWeightsAt + 4 * number(chunk, tile, half), read(kHeld + chunk, tile, half));
-    }
+    EACH(number, kHeld) held[number] = read(number);
+    EACH(i, kFragments - kHeld) store_shared(shared_place(kHeld + i), read(kHeld + i));
   }
 
   DEVICE Words<4> fragment(int chunk, int tile, int half) const {
-    if (chunk < kHeld) return held[chunk < kHeld ? chunk : 0][tile][half];
-    return load_four_shared(kWeightsAt + 4 * number(chunk - kHeld, tile, half));
+    const int number = (chunk * kTiles + tile) * 2 + half;
+    if (number < kHeld) return held[number < kHeld ? number : 0];
+    return load_four_shared(shared_place(number));
   }
 
   DEVICE void on_tensor_cores(const Team& team, Sums& sums) const {

@@ -35,7 +35,7 @@ TIMES = Times(  # All estimated.
 
 # Measured with NVRTC 12 and 13 on the cells of benchmarks/cell_zoo.py: the registers that a thread
 # needs beside weights, sums and planes, and how many more to leave it after a kernel has spilled.
-SPARE_REGISTERS, MORE_AFTER_A_SPILL = 56, 32
+SPARE_REGISTERS, MORE_AFTER_A_SPILL = 64, 32
 MOST_BUILDS = 4  # Estimated: so many fit in the time that compiling may take.
 MOST_ELEMENTS = 4096  # Estimated for the same reason: operations on elements in a thread's step.
 

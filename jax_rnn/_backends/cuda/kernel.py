@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jax_rnn._backends.library import Unavailable
 from jax_rnn._base.sharding import vary_like
 from jax_rnn._base.types import PyTree
 from jax_rnn._compiler.compiled_kernel import CompiledKernel, Swept
-from jax_rnn._compiler.emitter import Emitter, Target
+from jax_rnn._compiler.emitter import Emitter, Target, Unsupported
 from jax_rnn._compiler.front.core import ByKind, Core
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.evaluate import Values
@@ -31,7 +31,7 @@ from jax_rnn._compiler.passes.scheduling import Schedule, Stage, size_in_bytes
 from jax_rnn._engine.loop import Loop
 from jax_rnn._engine.settings import Settings
 from jax_rnn._transforms import groups
-from jax_rnn._transforms.kernel import Operands
+from jax_rnn._transforms.kernel import HandOn, Operands, cannot_run
 
 _BY_STEP = ("inputs", "d_outputs", "saved")
 _GATES_FOR_FREE = 8  # Work outside the loop that is so many times as wide is done whole.
@@ -76,6 +76,12 @@ class Persistent(CompiledKernel):
         formats = functools.partial(format_of, settings=self.settings, is_backward=is_backward)
         step = cut_into_planes(comparisons.moved_into_the_loop(schedule), formats)
         self._builders[schedule] = Builder(step, self.runtime, self.self_check)
+
+    def _or_hand_on(self, kernel: Self | Unsupported) -> Self | HandOn:
+        is_named = self.settings.implementation is not None
+        if is_named and isinstance(kernel, Unsupported) and kernel.by_this_emitter:
+            raise cannot_run(self.name, f"in its gradient, {kernel}")
+        return super()._or_hand_on(kernel)
 
     def distrust(self, call: Settings, operands: Operands | None) -> str | None:
         is_training = hasattr(self, "training")

@@ -23,7 +23,7 @@ from jax_rnn._backends.cuda.planes import (
 
 THREADS, WARPS = 256, 8
 _TILE = _CHUNK = 16  # The outputs and the words that a warp multiplies at a time.
-_FRAGMENTS = 8  # The registers that hold a thread's part of that.
+FRAGMENT = 4  # The words of weights that a thread gives to one `mma`.
 
 
 class Link(enum.IntEnum):
@@ -105,9 +105,9 @@ class Tiling(NamedTuple):
         return WARPS // self.across
 
     @property
-    def registers_a_chunk(self) -> int:
+    def fragments(self) -> int:
         """In each thread."""
-        return _FRAGMENTS * self.tiles
+        return 2 * self.tiles * self.chunks
 
 
 @dataclasses.dataclass
@@ -121,7 +121,7 @@ class ProductLayout:
     sums_pitch: int
     starts: dict[Plane, int]  # Of the results, among a block's own outputs.
     own_outputs: int
-    held: int = 0  # The chunks that are in registers.
+    held: int = 0  # The fragments that are in registers.
     weights_at: int = 0  # The others.
 
     @property
@@ -206,11 +206,10 @@ class Layout:
         self.words_of_boxes = self.shared_words
         registers = plan.registers
         for product in self.products.values():
-            each = product.tiling.registers_a_chunk
-            product.held = min(product.tiling.chunks, registers // each)
-            registers -= product.held * each
+            product.held = min(product.tiling.fragments, registers // FRAGMENT)
+            registers -= product.held * FRAGMENT
             product.weights_at = self.shared_words
-            self.shared_words += (product.tiling.chunks - product.held) * each * THREADS
+            self.shared_words += (product.tiling.fragments - product.held) * FRAGMENT * THREADS
 
     @property
     def shared_bytes(self) -> int:

@@ -12,7 +12,15 @@ from jax_rnn._backends.cuda.arrays import MOST_ARRAYS, Extent, arrays_of, extent
 from jax_rnn._backends.cuda.cards import Card
 from jax_rnn._backends.cuda.constants import Times
 from jax_rnn._backends.cuda.formats import Format
-from jax_rnn._backends.cuda.layout import THREADS, WARPS, Layout, Link, Plan, ProductLayout
+from jax_rnn._backends.cuda.layout import (
+    FRAGMENT,
+    THREADS,
+    WARPS,
+    Layout,
+    Link,
+    Plan,
+    ProductLayout,
+)
 from jax_rnn._backends.cuda.planes import Loaded, LookedUp, Step, of_origin
 from jax_rnn._compiler.emitter import Unsupported
 
@@ -152,11 +160,11 @@ def work_of(layout: Layout) -> Times:
             work[f"{box.link.name.lower()}_exchange"] += 1
             work[f"{box.link.name.lower()}_kilobyte"] += box.words_sent * kilobytes
     for product in layout.products.values():
-        _, tiles, chunks = product.tiling
+        fragments, chunks = product.tiling.fragments, product.tiling.chunks
         in_float32 = product.operand.format is Format.FLOAT32
         kind = "float32_fragment" if in_float32 else "tensor_fragment"
-        work[kind] += 2 * tiles * chunks * plan.rows // WARPS
-        weights = (chunks - product.held) * product.tiling.registers_a_chunk
+        work[kind] += fragments * plan.rows // WARPS
+        weights = (fragments - product.held) * FRAGMENT
         passes = plan.rows // 2 if in_float32 else 1
         operand = 4 * chunks * (plan.rows if in_float32 else plan.rows // WARPS)
         parts = product.tiling.down * (plan.team if product.scatters else 1)
