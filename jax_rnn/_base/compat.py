@@ -55,7 +55,7 @@ def partitioners_kept_by_name(context: Any) -> Iterator[None]:
         name = f"jax_rnn_{info.partition.__name__}_{hashlib.sha256(place).hexdigest()[:16]}"
         for op in ir.InsertionPoint.current.block.operations:
             config = op.attributes["backend_config"] if "backend_config" in op.attributes else None  # noqa: SIM401
-            if config == ir.StringAttr.get(str(id(info))):
+            if config is not None and config == ir.StringAttr.get(str(id(info))):
                 op.attributes["backend_config"] = ir.StringAttr.get(name)
                 _partitioners[name.encode()] = _sharding_callbacks[name.encode()] = info
                 attached.remove(info)
