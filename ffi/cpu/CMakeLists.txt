@@ -5,6 +5,7 @@ set(JAX_RNN_EMULATOR "" CACHE FILEPATH
 add_library(jax_rnn_cpu_core OBJECT
   instruction_sets.cc scratch.cc sequences.cc threads.cc
   cells/backward.cc cells/forward.cc cells/plan.cc
+  matrix/job.cc
   interpreter/interpret.cc interpreter/program.cc)
 
 # Only the sources given here are built with wider instructions, once for each set.
@@ -16,7 +17,7 @@ function(add_build name sources)
 endfunction()
 
 function(add_instruction_set name)
-  add_build(${name} "vector/kernels.cc;formats/formats.cc" ${ARGN})
+  add_build(${name} "vector/kernels.cc;formats/formats.cc;matrix/head.cc" ${ARGN})
 endfunction()
 
 # An extension builds one format's products, if the compiler knows its `flag`.
@@ -56,5 +57,5 @@ if(JAX_RNN_X86_64)
   add_extension(avx512_bf16 -mavx512bf16 ${avx512})
 endif()
 
-jax_rnn_add_library(cpu binding.cc interpreter/binding.cc)
+jax_rnn_add_library(cpu binding.cc interpreter/binding.cc matrix/binding.cc)
 target_link_libraries(jax_rnn_cpu PRIVATE jax_rnn_cpu_core)

@@ -13,6 +13,7 @@ namespace jax_rnn {
 #define JAX_RNN_DECLARE(isa)                        \
   namespace isa {                                   \
   extern const VectorKernels kKernels;              \
+  extern const MatrixKernels kMatrix;               \
   extern const Products kFloat32, kBfloat16, kInt8; \
   }
 JAX_RNN_DECLARE(baseline)
@@ -24,9 +25,9 @@ JAX_RNN_DECLARE(avx512_bf16)
 JAX_RNN_DECLARE(neon)
 JAX_RNN_DECLARE(neon_dot)
 
-#define JAX_RNN_SET(isa)                                                  \
-  InstructionSet {                                                        \
-    isa::kKernels, #isa, { &isa::kFloat32, &isa::kBfloat16, &isa::kInt8 } \
+#define JAX_RNN_SET(isa)                                                                 \
+  InstructionSet {                                                                       \
+    isa::kKernels, #isa, &isa::kMatrix, { &isa::kFloat32, &isa::kBfloat16, &isa::kInt8 } \
   }
 
 namespace {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "formats/products.h"
+#include "matrix/head.h"
 #include "vector/kernels.h"
 
 namespace jax_rnn {
@@ -14,6 +15,7 @@ namespace jax_rnn {
 // An extension, such as VNNI, is the set that it extends with other products for one format.
 struct InstructionSet : VectorKernels {
   const char* name;
+  const MatrixKernels* matrix;
   const Products* formats[kFormatCount];
 
   const Products& products(Format format) const { return *formats[static_cast<int>(format)]; }

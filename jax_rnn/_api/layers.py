@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jax_rnn._api.pack import check_packed, check_product_dtype, without_derivatives
 from jax_rnn._backends import choice, stacks
 from jax_rnn._base.types import ArrayOrList, Implementation, PyTree, Shape
+from jax_rnn._cells.mixing import MixingSpec
 from jax_rnn._checks.arrays import as_features, as_flags, as_key, as_lengths, is_float
 from jax_rnn._checks.named import named_like
 from jax_rnn._checks.scalars import as_flag, as_interval
@@ -218,7 +219,8 @@ def check_call(
 ) -> tuple[Call, Arguments]:
     """Checks the arguments of `rnn`, and sorts them into what is static and what is not."""
     check_spec(spec)
-    choice.check_implementation(implementation)
+    further = ["chunked"] if isinstance(spec, MixingSpec) else []
+    choice.check_implementation(implementation, *further)
     weights: PyTree
     if packed := is_packed(params):
         weights = check_packed(spec, params)

@@ -11,6 +11,7 @@ import jax
 
 from jax_rnn._backends import choice, xla
 from jax_rnn._backends.choice import Route
+from jax_rnn._backends.matrix import layers as matrix_layers
 from jax_rnn._base import tracing
 from jax_rnn._base.types import PyTree
 from jax_rnn._base.watch import call_watched
@@ -111,6 +112,10 @@ def _settled(way: Route, call: Call, arguments: Arguments) -> Route:
 
 def run_stack(call: Call, arguments: Arguments) -> tuple[PyTree, ...]:
     """Runs a checked call on the backends that serve it."""
+    if matrix_layers.is_one_step(call):
+        return _run_stack_cached((("", Route()),), call, "fixed", arguments)
+    if matrix_layers.is_asked_for(call) and not matrix_layers.refusal(call, arguments):
+        return _run_whole_sequences(call, arguments)
     ways = tuple(choice.routes(call.implementation, call).items())
     behaviour = _behaviour(call) if call.spec._has_functions() else "fixed"
     run = _run_stack if behaviour is None else _run_stack_cached
@@ -141,10 +146,22 @@ def _run_stack(
 _run_stack_cached = jax.jit(_run_stack, static_argnums=(0, 1, 2), inline=True)
 
 
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _run_whole_sequences(call: Call, arguments: Arguments) -> PyTree:
+    return stack.run({"": matrix_layers.runner(call)}, call, arguments)
+
+
 def explain_stack(call: Call, arguments: Arguments, *, verbose: bool) -> str:
     """One line on what runs on the device of the inputs, and if `verbose` each layer's passes."""
     verbose = as_flag("verbose", verbose)
+    if matrix_layers.is_one_step(call):
+        return choice.scan_line(["there is only one step"])
+    refusal = None
+    if matrix_layers.is_asked_for(call) and not (refusal := matrix_layers.refusal(call, arguments)):
+        return matrix_layers.describe(call, _platform_of(arguments.inputs))
     way = _settled(choice.route_for(call.implementation, call, arguments.inputs), call, arguments)
+    if refusal:
+        way = way._replace(reasons=(refusal, *way.reasons))
     if way.kernel is not None:
         return f"{way.kernel.name}: {way.kernel.describe(call)}{choice.because(way.reasons)}"
     if not way.emitters:
@@ -156,3 +173,10 @@ def explain_stack(call: Call, arguments: Arguments, *, verbose: bool) -> str:
         return "\n\nother layers: ".join([first, *others])
     name = first.partition(":")[0]
     return "; other layers: ".join([first, *(s for s in others if not s.startswith(name))][:2])
+
+
+def _platform_of(array: object) -> str:
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        return next(iter(array.devices())).platform
+    device = jax.default_device.value  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) or jax.default_backend()

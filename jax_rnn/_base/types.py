@@ -16,7 +16,7 @@ TreeDef: TypeAlias = Any  # JAX has no name for it that a type checker follows.
 # Lengths and flags may also be written as lists.
 ArrayOrList: TypeAlias = ArrayLike | Sequence["ArrayOrList"]
 
-Implementation: TypeAlias = Literal["cpu", "cuda", "cudnn", "hoisted", "xla"] | None
+Implementation: TypeAlias = Literal["chunked", "cpu", "cuda", "cudnn", "hoisted", "xla"] | None
 
 Activation: TypeAlias = Callable[[jax.Array], jax.Array]
 

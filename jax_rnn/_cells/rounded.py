@@ -13,6 +13,7 @@ from jax_rnn._base.replacing import call_replacing
 from jax_rnn._base.rounding import Narrow, rounded
 from jax_rnn._base.types import PyTree
 from jax_rnn._cells.linear import Matrix, linear
+from jax_rnn._cells.matrix_step import is_in_matrix_step
 from jax_rnn._checks.arrays import is_float
 from jax_rnn._params import CellParams
 from jax_rnn._weights.balance import BalancedMatrix
@@ -57,5 +58,7 @@ def call_rounded(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
 
 
 def _rounded_product(eqn: core.JaxprEqn, *factors: jax.Array) -> list[jax.Array]:
+    if is_in_matrix_step(eqn):  # Its kernels keep the state in float32.
+        return compat.bind(eqn, factors)
     narrow = [rounded(v, "bfloat16") if is_float(jax.typeof(v)) else v for v in factors]
     return compat.bind(eqn, narrow)

@@ -188,6 +188,13 @@ def cell_by_cell(
         records = jax.tree.map(lambda a: a[..., None], tuple((record,) for record in records))
         return (final,), Outputs(y.astype(timed.inputs.dtype), records)
 
+    return each_direction(run_direction, call, cells, carry, timed)
+
+
+def each_direction(
+    run_direction: RunPiece, call: Call, cells: Cells, carry: Carry, timed: Timed
+) -> tuple[Carry, Outputs]:
+    """Runs one layer's directions apart, and puts their outputs side by side."""
     ways = _directions(run_direction, call, cells, carry)
     finals, outputs = zip(*(way.run(way.carry, timed) for way in ways), strict=True)
     return sum(finals, ()), jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *outputs)

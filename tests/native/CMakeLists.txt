@@ -4,7 +4,7 @@ project(harness LANGUAGES CXX)
 add_subdirectory(../.. jax_rnn EXCLUDE_FROM_ALL)
 
 find_package(Threads REQUIRED)
-foreach(name harness program_harness)
+foreach(name harness matrix_harness program_harness)
   add_executable(${name} ${name}.cc)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_include_directories(${name} PRIVATE ../../ffi/cpu)

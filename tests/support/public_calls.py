@@ -43,6 +43,9 @@ def layer_calls():
     yield from (call(kind, 3, 5) for kind in (jax_rnn.Spec, jax_rnn.GRUSpec, jax_rnn.ElmanSpec))
     yield from (call(k, 3, 5) for k in (jax_rnn.MinGRUSpec, jax_rnn.LRUSpec, jax_rnn.SLSTMSpec))
     yield call(jax_rnn.linear_scan, 0.5, GRU.inputs)
+    for kind in (jax_rnn.GatedDeltaNetSpec, jax_rnn.Mamba2Spec, jax_rnn.MLSTMSpec):
+        yield call(kind, 3, 4, num_heads=2)
+    yield call(jax_rnn.matrix_scan, ones(2, 4, 2, 3), ones(2, 4, 2, 3), ones(2, 4, 2, 5))
     yield call(jax_rnn.CustomSpec, 3, 5, init_fn=lambda *_: (), step_fn=lambda _, h, x: (h, h))
     yield call(jax_rnn.LSTMSpec, 3, 5, proj_size=2)
     yield call(jax_rnn.init, KEY, ELMAN.spec)

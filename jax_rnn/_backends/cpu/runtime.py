@@ -12,6 +12,7 @@ from jax_rnn._backends import library
 from jax_rnn._backends.cpu import cores
 
 _PASSES = ("infer", "forward", "backward")
+_MATRIX_PASSES = ("matrix_forward", "matrix_backward")
 _MAX_THREADS = 256
 FORMATS = {None: 0, "bfloat16": 1, "int8": 2}  # As in ffi/cpu/formats/products.h.
 
@@ -23,15 +24,12 @@ def _registered() -> ctypes.CDLL:
     native.jax_rnn_cpu_instruction_set.restype = ctypes.c_char_p
     native.jax_rnn_cpu_operations.restype = ctypes.c_char_p
     native.jax_rnn_cpu_products.restype = ctypes.c_char_p
-    for name in _PASSES:
-        # The interpreter has one handler, under three names that a profile tells apart.
-        handlers = {
-            name: native[f"jax_rnn_cpu_{name}"],
-            f"program_{name}": native.jax_rnn_cpu_program,
-        }
-        for target, handler in handlers.items():
-            capsule = jax.ffi.pycapsule(handler)
-            jax.ffi.register_ffi_target(f"jax_rnn_cpu_{target}", capsule, platform="cpu")
+    handlers = {name: native[f"jax_rnn_cpu_{name}"] for name in (*_PASSES, *_MATRIX_PASSES)}
+    # The interpreter has one handler, under three names that a profile tells apart.
+    handlers |= {f"program_{name}": native.jax_rnn_cpu_program for name in _PASSES}
+    for target, handler in handlers.items():
+        capsule = jax.ffi.pycapsule(handler)
+        jax.ffi.register_ffi_target(f"jax_rnn_cpu_{target}", capsule, platform="cpu")
     return native
 
 

@@ -1,0 +1,1 @@
+"""The implementations of `matrix_scan`, and the layers that run a whole sequence on them."""
