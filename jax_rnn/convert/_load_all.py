@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_rnn._base.types import PyTree
-from jax_rnn._params import Params
+from jax_rnn._params import StackParams
+from jax_rnn._spec import Spec
 from jax_rnn.convert import _equinox, _haiku, _tf1
 from jax_rnn.convert._core.arrays import flatten
 from jax_rnn.convert._core.choose import Contents, convert_all
 from jax_rnn.convert._core.doubts import inherits
 from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, kind_of, read_tensorflow
-from jax_rnn.convert._core.stack import StockSpec
 from jax_rnn.convert._core.types import FilePath, SpecOption
 from jax_rnn.convert._flax import read as read_flax
 from jax_rnn.convert._flax.modules import is_module
@@ -25,7 +25,7 @@ _READERS = {"torch": read_torch.read_torch, "tensorflow": read_tensorflow, **TRE
 
 def load_all(
     source: FilePath | PyTree, **spec_options: SpecOption
-) -> dict[str, tuple[StockSpec, Params]]:
+) -> dict[str, tuple[Spec, StackParams]]:
     """Converts every RNN in a model or a file, which is read once.
 
     The framework is told from the object, the file's content or the weights' names.
@@ -68,7 +68,7 @@ def _contents(source: Any, options: Mapping[str, SpecOption]) -> Contents:
     if kind == "npy" or inherits(source, "Module", "equinox"):
         return _equinox.contents(source)
     if hasattr(source, "named_modules"):
-        return read_torch.contents(source)
+        return read_torch.contents(source, options)
     if is_module(source):
         return read_flax.contents(source, options)
     return _contents_by_names(as_tree(source, _READERS, _NEEDED), options)
@@ -86,7 +86,7 @@ def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents
         for name in names
     ):
         return _equinox.contents(tree)
-    if (torch := read_torch.contents(tree)).rnns:
+    if (torch := read_torch.contents(tree, options)).rnns:
         return torch
     if any(re.search(r"(^|/)recurrent_kernel\b", name) for name in names) or (
         isinstance(tree, list) and names in ({"0", "1"}, {"0", "1", "2"})

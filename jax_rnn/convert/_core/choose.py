@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_rnn._params import Params
+from jax_rnn._params import StackParams
 from jax_rnn.convert._core.arrays import concatenate
 from jax_rnn.convert._core.doubts import COMPARE
 from jax_rnn.convert._core.stack import (
     Cell,
-    StockSpec,
     both_directions,
     build,
     describe,
@@ -121,7 +120,7 @@ def _side_by_side(forward: list[Cell], backward: list[Cell]) -> list[Cell]:
 
 def convert(
     contents: Contents, prefix: Prefix, spec_options: Mapping[str, Any]
-) -> tuple[StockSpec, Params]:
+) -> tuple[Any, StackParams]:
     """Builds the RNN that `prefix` chooses."""
     rnns = contents.rnns
     if not rnns or prefix is None:
@@ -140,7 +139,7 @@ def convert(
 
 def convert_all(
     contents: Contents, spec_options: Mapping[str, Any]
-) -> dict[str, tuple[StockSpec, Params]]:
+) -> dict[str, tuple[Any, StackParams]]:
     """Builds every RNN that can be converted, and warns of the others."""
     _check_any(contents)
     readable, problems = {}, {}

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rnn._params import CellParams, Params
-from jax_rnn._spec import ElmanSpec, GRUSpec, LSTMSpec
+from jax_rnn._base.types import PyTree
+from jax_rnn._params import CellParams, StackParams
+from jax_rnn._spec import ElmanSpec, GatedSpec, GRUSpec, LSTMSpec, Spec
 from jax_rnn._weights.trees import cell_shapes
 from jax_rnn.convert import _activations
 from jax_rnn.convert._core.arrays import reorder_gates
@@ -43,8 +44,20 @@ class Cell:
     flips_time: str | None = None  # The setting by which its source gives the last step first.
 
     @property
+    def spec_type(self) -> type[Spec]:
+        return SPEC_TYPES[self.gates]
+
+    @property
+    def input_size(self) -> int:
+        return self.params.w_ih.shape[1]
+
+    @property
     def hidden_size(self) -> int:
         return self.params.w_hh.shape[0] // self.gates
+
+    @property
+    def proj_size(self) -> int | None:
+        return None if self.params.w_hr is None else self.params.w_hr.shape[0]
 
     def with_options(self, **options: Any) -> "Cell":
         return dataclasses.replace(self, options={**self.options, **options})
@@ -66,6 +79,30 @@ class Cell:
         )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixingLayer(Cell):
+    """A layer with a matrix state. It has no gates, and its options hold all its inner sizes."""
+
+    params: PyTree  # The first is a matrix that reads the input.
+    kind: type[Spec]
+
+    @property
+    def spec_type(self) -> type[Spec]:
+        return self.kind
+
+    @property
+    def input_size(self) -> int:
+        return self.params[0].shape[1]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.params.w_out.shape[0]
+
+    @property
+    def proj_size(self) -> None:
+        return None
+
+
 def is_stock(spec: object) -> bool:
     """Whether `spec` is one of the three, and not another of ours that derives from one."""
     ours = (base for base in type(spec).__mro__ if is_from(base, "jax_rnn"))
@@ -74,7 +111,7 @@ def is_stock(spec: object) -> bool:
 
 def option_names(cell: Cell) -> list[str]:
     """The fields of the spec that the cell converts to."""
-    return [field.name for field in dataclasses.fields(SPEC_TYPES[cell.gates])]
+    return [field.name for field in dataclasses.fields(cell.spec_type)]
 
 
 def count_gates(name: str, w_hh: Any) -> int:
@@ -136,19 +173,18 @@ def mismatch(cells: Sequence[Cell]) -> str | None:
                     f"{first.name!r} and {cell.name!r} differ in {trait} "
                     f"({expected.get(trait)} and {traits.get(trait)})"
                 )
-        below = first.params.w_hh.shape[1] * directions
-        width = first.params.w_ih.shape[1] if index < directions else below
-        if cell.params.w_ih.shape[1] != width:
-            return f"{cell.name!r} reads {cell.params.w_ih.shape[1]} features, and is given {width}"
+        below = (first.proj_size or first.hidden_size) * directions
+        width = first.input_size if index < directions else below
+        if cell.input_size != width:
+            return f"{cell.name!r} reads {cell.input_size} features, and is given {width}"
         if cell.flips_time and index < len(cells) - 1:
             return f"{cell.name!r} hands its outputs on last step first"
     return None
 
 
 def _traits(cell: Cell) -> dict[str, Any]:
-    projection = None if cell.params.w_hr is None else cell.params.w_hr.shape[0]
-    kind = SPEC_TYPES[cell.gates].__name__
-    return {"kind": kind, "hidden_size": cell.hidden_size, "proj_size": projection, **cell.options}
+    sizes = {"hidden_size": cell.hidden_size, "proj_size": cell.proj_size}
+    return {"kind": cell.spec_type.__name__, **sizes, **cell.options}
 
 
 def describe(cells: Sequence[Cell]) -> str:
@@ -156,16 +192,16 @@ def describe(cells: Sequence[Cell]) -> str:
     first = cells[0]
     paired = first.options.get("bidirectional") is True
     layers = len(cells) // (2 if paired else 1)
-    kind = SPEC_TYPES[first.gates].__name__.removesuffix("Spec")
+    kind = first.spec_type.__name__.removesuffix("Spec")
     return (
-        f"{'bidirectional ' if paired else ''}{kind}, {first.params.w_ih.shape[1]} inputs, "
+        f"{'bidirectional ' if paired else ''}{kind}, {first.input_size} inputs, "
         f"{first.hidden_size} units, {layers} layer{'s' if layers > 1 else ''}"
     )
 
 
-def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[StockSpec, Params]:
+def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[Any, StackParams]:
     """The spec and parameters of a stack, given what the caller adds to its source's record."""
-    spec_type, known = SPEC_TYPES[cells[0].gates], option_names(cells[0])
+    spec_type, known = cells[0].spec_type, option_names(cells[0])
     if unknown := [key for key in spec_options if key not in known]:
         raise TypeError(
             f"{cells[0].name!r} converts to {spec_type.__name__}, which has no option "
@@ -186,20 +222,23 @@ def build(cells: Sequence[Cell], spec_options: Mapping[str, Any]) -> tuple[Stock
     spec = spec_type(**_merge(cells[0].name, _sizes(cells), cells[0].options))
     for text in dict.fromkeys(text for cell in cells for text in cell.warnings()):
         warnings.warn(text, stacklevel=4)
+    if not isinstance(spec, GatedSpec):
+        return spec, tuple(jax.tree.map(_copy, cell.params) for cell in cells)
     return spec, tuple(map(_finish, cells, cell_shapes(spec)))
 
 
 def _sizes(cells: Sequence[Cell]) -> dict[str, Any]:
     first = cells[0]
     paired = bool(first.options.get("bidirectional"))
-    sizes = {
-        "input_size": first.params.w_ih.shape[1],
+    sizes: dict[str, Any] = {
+        "input_size": first.input_size,
         "hidden_size": first.hidden_size,
         "num_layers": len(cells) // (2 if paired else 1),
-        "bias": any(c.params.b_ih is not None or c.params.b_hh is not None for c in cells),
     }
+    if first.gates:
+        sizes["bias"] = any(c.params.b_ih is not None or c.params.b_hh is not None for c in cells)
     if first.gates == 4:
-        sizes["proj_size"] = _traits(first)["proj_size"]
+        sizes["proj_size"] = first.proj_size
         sizes["peephole"] = any(cell.params.peephole is not None for cell in cells)
     return sizes
 
@@ -228,10 +267,13 @@ def _finish(cell: Cell, shapes: Mapping[str, tuple[int, ...]]) -> CellParams:
         array = getattr(cell.params, field)
         if array is None:  # A bias or peephole that the cell lacks acts as zeros.
             array = np.zeros(shape, cell.params.w_hh.dtype)
-        # Copies, since the source may go on training in place. A float64 that JAX would round
-        # stays in NumPy.
-        exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-        if not isinstance(array, jax.core.Tracer):
-            array = np.array(array, order="C")
-        fields[field] = jnp.asarray(array) if exact else array
+        fields[field] = _copy(array)
     return CellParams(**fields)
+
+
+def _copy(array: Any) -> Any:
+    """The source may go on training in place. A float64 that JAX would round stays in NumPy."""
+    exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    if not isinstance(array, jax.core.Tracer):
+        array = np.array(array, order="C")
+    return jnp.asarray(array) if exact else array

@@ -1,6 +1,7 @@
 """Live PyTorch modules: their weights, and what only their attributes and classes show."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +21,16 @@ class Settings:
     custom: str | None = None  # Its class, if that is none of torch.nn's recurrent ones.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     doubts: list[str] = dataclasses.field(default_factory=list)
+    refusal: str | None = None  # What it does that no spec can.
 
 
 def read_module(root: Any) -> tuple[dict[str, Any], dict[str, Settings]]:
     """A module's state dict for evaluation, and its submodules' settings. It is left as it is."""
     state, settings = dict(root.state_dict()), {}
     for name, module in root.named_modules(remove_duplicate=False):
+        if mixing := _mixing_settings(name, module):
+            settings[name] = mixing
+            continue
         scripted = getattr(module, "original_name", None)  # What TorchScript compiled.
         if scripted not in _CLASSES and not any(inherits(module, c, "torch.nn") for c in _CLASSES):
             settings[name] = Settings(custom=scripted or type(module).__name__)
@@ -42,6 +47,42 @@ def read_module(root: Any) -> tuple[dict[str, Any], dict[str, Settings]]:
                     "and the result holds one draw of it."
                 )
     return state, settings
+
+
+def _mixing_settings(name: str, module: Any) -> Settings | None:
+    """Those of a layer with a matrix state, or None for any other module."""
+    if inherits(module, "Qwen3NextGatedDeltaNet", "transformers"):
+        options = {"num_key_heads": module.num_k_heads, "norm_epsilon": module.layer_norm_epsilon}
+        refusal = _other_activation(module)
+    elif inherits(module, "Mamba2Mixer", "transformers.models.mamba2"):
+        options = {"num_groups": module.n_groups, "norm_epsilon": module.layer_norm_epsilon}
+        refusal = _other_activation(module) or _other_mamba2(module)
+    elif inherits(module, "mLSTMLayer", "xlstm.blocks"):
+        options, refusal = {"norm_epsilon": module.mlstm_cell.outnorm.eps}, None
+    else:
+        return None
+    doubts = list(own_code(name, module, ["forward"], "transformers", "xlstm"))
+    for inner_name, inner in module.named_modules(prefix=name):
+        doubts += _hooks(inner_name, inner)
+    return Settings(None, options, doubts, refusal)
+
+
+def _other_activation(module: Any) -> str | None:
+    if module.activation in ("silu", "swish"):
+        return None
+    return f"has hidden_act={module.activation!r}, but the spec's convolution is followed by SiLU"
+
+
+def _other_mamba2(module: Any) -> str | None:
+    least, most = module.time_step_limit
+    if least > 0 or most < math.inf:
+        return f"has time_step_limit={(least, most)}, but a Mamba2Spec does not clip its time steps"
+    if module.n_groups > 1 and not hasattr(module.norm, "group_size"):
+        return (
+            f"has n_groups={module.n_groups} and one norm over all of them, but a Mamba2Spec "
+            "normalizes each group. Load the model in a newer Transformers, which does too"
+        )
+    return None
 
 
 def _options(module: Any) -> dict[str, Any]:
@@ -64,6 +105,10 @@ def _doubts(name: str, module: Any, scripted: str | None) -> Iterator[str]:
             f"{name or 'source'!r} was compiled from a class that only shares the name {scripted} "
             f"with torch.nn's, and the result has the stock equations. {COMPARE}"
         )
+    yield from _hooks(name, module)
+
+
+def _hooks(name: str, module: Any) -> Iterator[str]:
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         if not any(inherits(hook, known, "torch.nn") for known in _WEIGHT_HOOKS):
             yield (

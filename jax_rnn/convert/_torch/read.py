@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_rnn._params import CellParams, Params
+from jax_rnn._params import CellParams, StackParams
+from jax_rnn._spec import Spec
 from jax_rnn.convert._core.arrays import Scope, flatten
 from jax_rnn.convert._core.choose import Contents, SourceRNN, convert, doubted, refused
 from jax_rnn.convert._core.doubts import stored_states, unused_arrays
@@ -16,13 +17,13 @@ from jax_rnn.convert._core.files import as_tree
 from jax_rnn.convert._core.stack import (
     NONLINEARITY,
     Cell,
-    StockSpec,
     both_directions,
     count_gates,
     make_cell,
 )
 from jax_rnn.convert._core.types import FilePath, NamedArrays, Prefix, SpecOption, TorchModule
 from jax_rnn.convert._torch import files
+from jax_rnn.convert._torch.mixing import find_mixing_layers
 from jax_rnn.convert._torch.modules import Settings, read_module
 
 TORCH_NAMES = {
@@ -47,8 +48,11 @@ def from_torch(
     *,
     prefix: Prefix = None,
     **spec_options: SpecOption,
-) -> tuple[StockSpec, Params]:
-    """Converts `torch.nn.LSTM`, `GRU` and `RNN`, and their cells.
+) -> tuple[Spec, StackParams]:
+    """Converts `torch.nn.LSTM`, `GRU` and `RNN`, their cells, and three layers with matrix states.
+
+    Those are Transformers' `Qwen3NextGatedDeltaNet` and `Mamba2Mixer`, and the `mLSTMLayer` of
+    `xlstm.blocks`. Beside an LSTM, a GRU or an RNN, they count only if `prefix` names them.
 
     Weights keep their type. Weight norm and pruning are multiplied out. A module is read as in
     eval mode, and is not changed.
@@ -59,7 +63,8 @@ def from_torch(
             `.safetensors`, the JSON index of their shards, or `.npz`.
         prefix: Chooses among several RNNs, as in `"encoder.lstm"`. A list of names stacks them.
         **spec_options: What the source does not record. The state dict of an `nn.RNN` needs
-            `nonlinearity`, and only a live module gives `dropout`.
+            `nonlinearity`, and only a live module gives `dropout`. That of a Gated DeltaNet needs
+            `num_key_heads`, and that of a Mamba-2 `num_groups`.
 
     Returns:
         `(spec, params)`, for `jax_rnn.rnn`.
@@ -83,24 +88,30 @@ def from_torch(
         >>> spec == jax_rnn.LSTMSpec(3, 4, bias=False)
         True
     """
-    return convert(contents(source), prefix, spec_options)
+    return convert(contents(source, spec_options), prefix, spec_options)
 
 
-def contents(source: Any) -> Contents:
+def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
     """The RNNs in whatever `from_torch` takes."""
     settings: dict[str, Settings] = {}
     if hasattr(source, "named_modules"):
         source, settings = read_module(source)
     needed = "a torch.nn.Module, a state dict, or a .pt, .safetensors or .npz file"
     state = flatten(as_tree(source, {"torch": read_torch}, needed), ".")
-    sought = "keys such as 'weight_hh_l0' or 'weight_hh'"
-    return Contents(list(find_in_state(state, settings)), sought)
+    rnns = list(find_in_state(state, settings))
+    layers = list(find_mixing_layers(state, settings, spec_options))
+    for layer in layers:
+        layer.by_name_only = bool(rnns)
+    return Contents(rnns + layers, "keys such as 'weight_hh_l0' or 'weight_hh'")
 
 
 def read_torch(path: Path) -> Any:
     """A checkpoint's tensors. It raises if the RNN can only be in one of the skipped objects."""
     content, skipped = files.load(path)
-    if not skipped or any(find_in_state(flatten(content, "."), {})):
+    if not skipped:
+        return content
+    state = flatten(content, ".")
+    if any(find_in_state(state, {})) or any(find_mixing_layers(state, {}, {})):
         return content
     culprit = next(
         (name for name in skipped if name.startswith("torch.nn.modules.rnn")), skipped[0]
