@@ -14,7 +14,7 @@ OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step u
 
 .PHONY: demo demo-text test test-cuda test-peers test-native test-notebooks test-install lint format \
 	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
-	notebooks soak soak-newest test-h100 gpu-check clean
+	bench-matrix notebooks soak soak-newest test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -77,6 +77,9 @@ bench-options: .venv/.package
 
 bench-cells: .venv/.package
 	$(BIN)/python -m benchmarks.cpu.newer_cells $(ARGS)
+
+bench-matrix: .venv-peers/.peers
+	$(PEERS)/python -m benchmarks.cpu.matrix_states $(ARGS)
 
 bench-flax: .venv/.package
 	$(BIN)/python -m benchmarks.cpu.flax_port $(ARGS)
