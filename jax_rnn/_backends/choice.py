@@ -8,6 +8,7 @@ from jax.extend import backend
 
 from jax_rnn._backends import table
 from jax_rnn._backends.layer_kernel import LayerKernel
+from jax_rnn._backends.matrix import lookalike
 from jax_rnn._base.types import Implementation
 from jax_rnn._compiler.emitter import Compiled, Emitter, Unsupported
 from jax_rnn._engine.call import Call
@@ -132,9 +133,11 @@ def compile_loop(way: Route, loop: Loop, arrays: Arrays) -> RunLoop | None:
 def explain_loop(way: Route, loop: Loop, arrays: Arrays, *, verbose: bool) -> str:
     """What runs the loop, and why nothing earlier does."""
     emitter, compiled, reasons = choose(way, loop, arrays, thoroughly=True)
+    has_fallen_back = bool(way.emitters) and emitter is not way.emitters[0]
+    advice = lookalike.advice(loop, arrays) if has_fallen_back else ""
     if emitter is None or compiled is None:
-        return scan_line(reasons)
-    line = f"{emitter.name}: {compiled.describe()}{because(reasons)}"
+        return scan_line(reasons) + advice
+    line = f"{emitter.name}: {compiled.describe()}{because(reasons)}{advice}"
     return f"{line}\n\n{compiled.listing()}".rstrip() if verbose else line
 
 
