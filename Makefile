@@ -14,7 +14,7 @@ OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step u
 
 .PHONY: demo demo-text test test-cuda test-peers test-native test-notebooks test-install lint format \
 	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
-	bench-matrix notebooks soak soak-newest test-h100 gpu-check clean
+	bench-matrix docs notebooks soak soak-newest test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -93,6 +93,9 @@ bench-memory: .venv-peers/.notebooks
 bench-containers: .venv/.package
 	$(BIN)/python -m benchmarks.cpu.containers $(ARGS)
 
+docs: .venv-docs/.docs
+	.venv-docs/bin/python tools/manual.py
+
 notebooks: .venv-peers/.jupyter
 	$(PEERS)/jupyter lab examples $(ARGS)
 
@@ -109,7 +112,7 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-peers .venv-h100 .venv-newest build dist
+	rm -rf .venv .venv-peers .venv-h100 .venv-newest .venv-docs build dist
 
 .SECONDARY:
 
@@ -133,6 +136,10 @@ clean:
 	touch $@
 
 %/.h100: requirements/h100.txt | %/.package
+	$*/bin/python -m pip install --quiet -r $<
+	touch $@
+
+%/.docs: requirements/docs.txt | %/bin/python
 	$*/bin/python -m pip install --quiet -r $<
 	touch $@
 

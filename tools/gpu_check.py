@@ -53,6 +53,7 @@ WAYS = ("cudnn", "hoisted", "cuda-alone", "cuda-cluster", "cuda-mail")
 TIMINGS = {
     "The generated kernel": "generated",
     "The planner's constants": "planner",
+    "Matrix states": "matrix_states",
     "Beside the peers": "peers",
     "The hoisted scan": "hoisted",
     "Algorithms": "algorithms",
