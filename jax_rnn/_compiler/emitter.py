@@ -32,6 +32,7 @@ class Target(NamedTuple):
     accepts: Callable[[np.dtype], bool]
     itemsize: Callable[[np.dtype], int]  # The bytes in which it saves a value.
     joins_products: bool  # Whether one wide product beats several narrow ones.
+    extras: Collection[type] = ()  # Which it has of the kinds of node that `ir.nodes` sets apart.
 
 
 class Compiled(NamedTuple):

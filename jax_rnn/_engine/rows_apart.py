@@ -114,7 +114,7 @@ class _Walk:
         result: _Rows = _Mixed.MIXED
         if name == "reshape" and params["dimensions"] is None:
             result = _reshaped(operands[0], eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape)
-        elif rule := _AXIS_RULES.get(name):
+        elif rule := AXIS_RULES.get(name):
             result = _joined(
                 _moved(rows, lambda axis, number=number: rule(eqn, number, axis))  # type: ignore[misc]
                 for number, rows in enumerate(operands)
@@ -265,7 +265,7 @@ def _each(names: str, rule: _AxisRule) -> dict[str, _AxisRule]:
     return dict.fromkeys(names.split(), rule)
 
 
-_AXIS_RULES: dict[str, _AxisRule] = {
+AXIS_RULES: dict[str, _AxisRule] = {
     **_each(
         """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
         bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
@@ -300,6 +300,7 @@ _AXIS_RULES: dict[str, _AxisRule] = {
     "fft": _fft,
     "gather": _gather,
     "pad": _pad,
+    "select_and_scatter_add": _window,
     "stack": lambda eqn, _, axis: axis + (axis >= eqn.params["axis"]),
     "top_k": _top_k,
     "transpose": lambda eqn, _, axis: list(eqn.params["permutation"]).index(axis),

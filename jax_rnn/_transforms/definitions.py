@@ -75,13 +75,23 @@ def run(static: Static, operands: Operands) -> Any:
 def tangent(static: Static, operands: Operands, saved: Any, tangents: PerOperand) -> Results:
     """The change of the results."""
     scan, moving, tangents = _at_tangents(static, operands, tangents)
-    return jax.jvp(scan, [moving], [tangents])[1]
+    return _typed_as_results(*jax.jvp(scan, [moving], [tangents]))
 
 
 def linearized(static: Static, operands: Operands, tangents: PerOperand) -> Results:
     """The same in two scans, of which the second is linear and so can be transposed."""
     scan, moving, tangents = _at_tangents(static, operands, tangents)
-    return jax.linearize(scan, moving)[1](tangents)
+    results, linear = jax.linearize(scan, moving)
+    return _typed_as_results(results, linear(tangents))
+
+
+def _typed_as_results(results: Results, changes: Results) -> Results:
+    """An integer has no tangent. Zeros of its own type hold the place, and nothing reads them."""
+
+    def typed(result: jax.Array, change: jax.Array) -> jax.Array:
+        return jnp.zeros_like(result) if change.dtype == jax.dtypes.float0 else change
+
+    return jax.tree.map(typed, results, changes)
 
 
 def _at_tangents(

@@ -16,6 +16,7 @@ from jax_rnn._base.tracing import call_cached
 from jax_rnn._base.types import ArrayOrList
 from jax_rnn._checks.arrays import as_key
 from jax_rnn._checks.scalars import as_size
+from jax_rnn.decoding._blocks import Progress, generate
 from jax_rnn.decoding._checks import (
     State,
     Step,
@@ -169,11 +170,6 @@ def _generate(
     return call_cached(functools.partial(_loop, choose, step, end_token, max_steps), state, start)
 
 
-def _is_live(result: DecodeResult[State]) -> Array:
-    """A row that met bad logits has NaN or -inf, and neither passes the comparison."""
-    return ~result.finished & (result.log_probs > -jnp.inf)
-
-
 def _loop(
     choose: Callable[[Array, Array], Array],
     step: Step[State],
@@ -185,33 +181,35 @@ def _loop(
     state, start, logits_type = as_start(step, state, start)
     end = as_end_token(end_token, logits_type.shape[1])
 
-    def unfinished(loop: tuple[Array, Array, DecodeResult]) -> Array:
-        time, _, result = loop
-        return (time < max_steps) & _is_live(result).any()
-
-    def extend(loop: tuple[Array, Array, DecodeResult]) -> tuple[Array, Array, DecodeResult]:
-        time, last, result = loop
-        state, logits = call_step(step, result.state, last)
-        log_probs = log_probabilities(split_rows_like(logits, last, logits, gather_rest=True))
-        live, tokens = _is_live(result), choose(time, log_probs).astype(jnp.int32)
+    def advance(before: Progress, time: Array) -> tuple[Progress, Array]:
+        state, logits = call_step(step, before.state, before.last)
+        log_probs = log_probabilities(
+            split_rows_like(logits, before.last, logits, gather_rest=True)
+        )
+        live, tokens = (
+            before.is_live & (time < max_steps),
+            choose(time, log_probs).astype(jnp.int32),
+        )
         added = pick(log_probs, tokens)
         taken = live & (added > -jnp.inf)
-        written = jnp.where(taken, tokens, end)
-        result = DecodeResult(
-            tokens=lax.dynamic_update_index_in_dim(result.tokens, written, time, 1),
-            lengths=result.lengths + taken.astype(jnp.int32),
-            log_probs=result.log_probs + jnp.where(live, added, 0),
-            finished=result.finished | (taken & (tokens == end)),
-            state=select_rows(taken, state, result.state),
+        after = Progress(
+            last=jnp.where(taken, tokens, before.last),
+            lengths=before.lengths + taken.astype(jnp.int32),
+            log_probs=before.log_probs + jnp.where(live, added, 0),
+            finished=before.finished | (taken & (tokens == end)),
+            state=select_rows(taken, state, before.state),
         )
-        return time + 1, jnp.where(taken, tokens, last), result
+        return after, jnp.where(taken, tokens, end)
 
-    empty = DecodeResult(
-        tokens=zeros_for(start[:, None], max_steps, jnp.int32) + end,
+    first = Progress(
+        last=start,
         lengths=jnp.zeros_like(start),
         log_probs=jnp.zeros_like(start, at_least_float32(logits_type.dtype)),
         finished=jnp.zeros_like(start, bool),
         state=state,
     )
-    loop = (jnp.int32(0), start, empty)
-    return lax.while_loop(unfinished, extend, vary_like(loop, loop, logits_type))[2]
+    arrays = first, zeros_for(start[:, None], max_steps, jnp.int32) + end
+    final, tokens = generate(
+        advance, *vary_like(arrays, arrays, logits_type), may_end=end_token is not None
+    )
+    return DecodeResult(tokens, final.lengths, final.log_probs, final.finished, final.state)

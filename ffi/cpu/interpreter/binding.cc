@@ -26,8 +26,13 @@ bool StartsWith(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> lea
 // `sets` is the first size of the arrays by set, or 0 until one has been seen.
 Array AsArray(const ffi::AnyBuffer& buffer, const Job& job, int64_t& sets) {
   const auto sizes = buffer.dimensions();
-  const bool saved = buffer.element_type() == ffi::DataType::U32 && sizes.size() == 4;
-  Require(saved || buffer.element_type() == ffi::DataType::F32, "a buffer has the wrong type");
+  const ffi::DataType type = buffer.element_type();
+  const bool saved = type == ffi::DataType::U32 && sizes.size() == 4;
+  // Packed weights have several values in each word.
+  const int64_t each = type == ffi::DataType::U8 ? 4 : type == ffi::DataType::BF16 ? 2 : 1;
+  const bool packed = each > 1 && sizes.size() == 2 && sizes[1] % each == 0;
+  Require(saved || packed || type == ffi::DataType::F32 || type == ffi::DataType::S32,
+          "a buffer has the wrong type");
   Require(sizes.size() >= 2 && sizes.size() <= 4, "a buffer has the wrong rank");
   const ArrayKind kind = saved ? kSaved : static_cast<ArrayKind>(sizes.size() - 2);
   bool fits;
@@ -42,7 +47,7 @@ Array AsArray(const ffi::AnyBuffer& buffer, const Job& job, int64_t& sets) {
     fits = StartsWith(buffer, {job.groups, job.rows, job.steps});
   }
   Require(fits && sizes.back() > 0, "a buffer has the wrong shape");
-  return {static_cast<float*>(buffer.untyped_data()), kind, sizes.back()};
+  return {static_cast<float*>(buffer.untyped_data()), kind, sizes.back() / each};
 }
 
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,

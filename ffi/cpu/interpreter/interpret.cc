@@ -36,7 +36,7 @@ struct Shape {
     double row_work = 0;
     for (int64_t at = program.starts[kBefore]; at < program.starts[kEnd]; ++at) {
       const Instruction& in = program.code[at];
-      row_work += in.width * (in.op >= kProduct ? in.extra : kElementWork);
+      row_work += in.width * (IsOnMatrices(in.op) ? in.extra : kElementWork);
     }
     for (const Instruction& in : program.code) {
       if (in.op == kOuter) outer_width = std::max<int64_t>(outer_width, in.width);
@@ -94,6 +94,8 @@ class Machine {
     for (const Instruction& in : program_.code) {
       const int64_t rows = shape_.rows[kBlock], depth = in.extra;
       if (in.op == kProduct) spare = std::max(spare, SpareFloats(job_.format, rows, depth));
+      if (ReadsPanels(in.op))
+        spare = std::max(spare, SpareFloats(FormatOfPanels(in.op), rows, depth));
       if (in.op == kOuter) spare = std::max(spare, SpareFloats(job_.format, depth, rows));
     }
     spare_ = scratch.Take(spare);
@@ -130,19 +132,24 @@ class Machine {
       Routine& routine = routines_[at] = {};
       routine.width = in.width;
       routine.extra = in.extra;
+      routine.offset = in.offset;
       std::memcpy(&routine.scale, &in.offset, sizeof(float));
       routine.to = AddressOf(in.to);
       bool repeats = false;
       for (int i = 0; i < 3; ++i) repeats |= (routine.from[i] = AddressOf(in.from[i])).repeated;
-      routine.run = in.op < kPack ? kernels_.routine(in.op, in.extra, in.offset, repeats) : nullptr;
+      if (!IsOnMatrices(in.op)) routine.run = kernels_.routine(in.op, in.extra, in.offset, repeats);
       if (in.to.slot >= 0) {
         const Slot& slot = program_.slots[in.to.slot];
         routine.may_overrun = in.to.column + in.width == slot.width &&
                               in.to.column + CeilDivide(in.width, 16) * 16 <= StrideOf(slot);
       }
       if (in.op == kPermute) routine.table = program_.tables.data() + in.offset;
-      if (in.op == kAddUp || in.op == kOuter) routine.array = totals[in.array] + in.offset;
-      if (in.op == kLoad || in.op == kStore || in.op == kPack || in.op == kPackTransposed) {
+      if (in.op == kAddUp || in.op == kOuter || in.op == kSumByIndex) {
+        routine.array = totals[in.array] + in.offset;
+        routine.array_stride = job_.results[in.array].width;
+      }
+      if (in.op == kLoad || in.op == kStore || in.op == kPack || in.op == kPackTransposed ||
+          in.op == kLookup || ReadsPanels(in.op)) {
         const Array& array = (in.op == kStore ? job_.results : job_.arguments)[in.array];
         routine.array = array.data + in.offset + (array.kind == kBySet ? set * array.width : 0);
         routine.array_stride = array.width;
@@ -212,6 +219,12 @@ class Machine {
     if (op == kProduct) {
       products_.multiply({rows, width, depth, at(a), a.stride, 1, b.data, 0, at(c), c.stride,
                           at(in.to), in.to.stride, spare_, descending});
+    } else if (ReadsPanels(op)) {
+      const ColumnRun all = {0, width, 0};
+      const Panels panels = {b.data, &all, 1, b.data ? b.data + InWhole(kPanel, width) : nullptr};
+      kernels_.products(FormatOfPanels(op))
+          .multiply({rows, width, depth, at(a), a.stride, 1, in.array, 0, at(c), c.stride,
+                     at(in.to), in.to.stride, spare_, descending, &panels});
     } else if (op == kOuter) {
       for (int64_t r = 0; r < rows; ++r)
         products_.pack_row(at(b) + r * b.stride, r, rows, width, factors_);

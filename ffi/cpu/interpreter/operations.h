@@ -1,5 +1,6 @@
 // The interpreter's operations. Python reads their names, and where one is among the IR's
-// operations, compiles that to it. So a new elementwise operation is one line here.
+// operations, compiles that to it. So a new elementwise operation is one line here. Exported
+// programs hold the numbers, so a new one comes last of all.
 
 #ifndef JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_
 #define JAX_RNN_CPU_INTERPRETER_OPERATIONS_H_
@@ -68,12 +69,47 @@
   X(tanh, 1, Tanh(a))                                           \
   X(tanh_of_sum, 2, Tanh(a + b))                                \
   X(xor, 2, Truth(a != b))
+
+// The same for integers, whose names Python reads with "int_" before them. a, b and c are bits, and
+// t is the IntegerType of vector/integers.h that `extra` stands for.
+#define JAX_RNN_ON_INTEGERS(X)                                  \
+  X(abs, 1, t.Wrap(t.Size(a)))                                  \
+  X(add, 2, t.Wrap(a + b))                                      \
+  X(and, 2, a & b)                                              \
+  X(clamp, 3, t.Min(t.Max(b, a), c))                            \
+  X(clz, 1, t.CountLeadingZeros(a))                             \
+  X(convert, 1, t.Wrap(a))                                      \
+  X(div, 2, t.Divide(a, b))                                     \
+  X(eq, 2, Truth(a == b))                                       \
+  X(from_float, 1, t.FromFloat((Vec)a))                         \
+  X(ge, 2, Truth(~t.Less(a, b)))                                \
+  X(gt, 2, Truth(t.Less(b, a)))                                 \
+  X(le, 2, Truth(~t.Less(b, a)))                                \
+  X(lt, 2, Truth(t.Less(a, b)))                                 \
+  X(max, 2, t.Max(a, b))                                        \
+  X(min, 2, t.Min(a, b))                                        \
+  X(mul, 2, t.Wrap(a * b))                                      \
+  X(ne, 2, Truth(a != b))                                       \
+  X(neg, 1, t.Wrap(-a))                                         \
+  X(nonzero, 1, Truth(a != 0))                                  \
+  X(not, 1, t.Wrap(~a))                                         \
+  X(or, 2, a | b)                                               \
+  X(population_count, 1, t.CountOnes(a))                        \
+  X(rem, 2, t.Remainder(a, b))                                  \
+  X(shift_left, 2, t.ShiftLeft(a, b))                           \
+  X(shift_right_arithmetic, 2, t.ShiftInSign(a, b))             \
+  X(shift_right_logical, 2, t.ShiftInZeros(a, b))               \
+  X(sign, 1, t.Sign(a))                                         \
+  X(sub, 2, t.Wrap(a - b))                                      \
+  X(to_float, 1, t.ToFloat(a))                                  \
+  X(xor, 2, a ^ b)
 // clang-format on
 
 namespace jax_rnn {
 
 #define JAX_RNN_COUNT(name, operands, result) +1
 constexpr int kElementwiseCount = 0 JAX_RNN_ELEMENTWISE(JAX_RNN_COUNT);
+constexpr int kOnIntegersCount = 0 JAX_RNN_ON_INTEGERS(JAX_RNN_COUNT);
 #undef JAX_RNN_COUNT
 
 // The others, which follow those. `to` is the result, and a, b and c are the operands.
@@ -99,12 +135,45 @@ enum Op : int {
   kPackTransposed,
   kProduct,  // to = a b + c, where b is packed and a is `extra` wide. c may be absent.
   kOuter,    // Adds a's transpose times b, where a is `extra` wide, at `offset` in a total.
-  kOpCount
+  // As kProduct, with panels that lie at `offset` in argument `array`, in the order of Format. Only
+  // int8 has a b: the scales, for whole panels, and then the balance of each of a's columns.
+  kFloat32Panels,
+  kBfloat16Panels,
+  kInt8Panels,
+  // to[i] is the place of the first NaN, or else extreme, in the i-th `extra` columns of a.
+  kArgMax,
+  kArgMin,
+  kRunningSum,  // Within each `extra` columns of a, and from their end if `offset` is set.
+  // As kReduceSum to kFoldMin, without b, on integers of the type `offset`.
+  kIntegerReduceSum,
+  kIntegerReduceMax,
+  kIntegerReduceMin,
+  kIntegerFoldSum,
+  kIntegerFoldMax,
+  kIntegerFoldMin,
+  // In the next, a holds indices of entries of `extra` columns. Reading takes the nearest entry to
+  // an index that is out of range, and writing skips it.
+  kTake,    // to = those of b's `offset` entries.
+  kLookup,  // to = those of the entries of argument `array`.
+  // to = c, with b's `offset` entries written or added at the indices.
+  kPut,
+  kAddAt,
+  kIntegerAddAt,
+  kSumByIndex,  // Adds b's entries, which make up the width, at the indices in the total `array`.
+  kFirstOnIntegers,
+  kOpCount = kFirstOnIntegers + kOnIntegersCount
 };
+
+constexpr bool IsElementwise(int op) { return op <= kFused || op >= kFirstOnIntegers; }
+constexpr bool ReadsPanels(int op) { return op >= kFloat32Panels && op <= kInt8Panels; }
+// These take all rows at once. The others have routines, which go over a few rows at a time.
+constexpr bool IsOnMatrices(int op) { return op >= kPack && op <= kInt8Panels; }
 
 constexpr char kOtherOpNames[] =
     "fused load store permute reduce_sum reduce_max reduce_min fold_sum fold_max fold_min add_up "
-    "pack pack_transposed product outer";
+    "pack pack_transposed product outer float32_panels bfloat16_panels int8_panels arg_max arg_min "
+    "running_sum int_reduce_sum int_reduce_max int_reduce_min int_fold_sum int_fold_max "
+    "int_fold_min take lookup put add_at int_add_at sum_by_index";
 
 }  // namespace jax_rnn
 

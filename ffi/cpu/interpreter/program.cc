@@ -11,6 +11,7 @@ constexpr int64_t kMostRecords = 1 << 16, kMostWidth = 1 << 20;
 
 #define JAX_RNN_OPERANDS(name, operands, result) operands,
 constexpr int kOperandCounts[] = {JAX_RNN_ELEMENTWISE(JAX_RNN_OPERANDS)};
+constexpr int kIntegerOperandCounts[] = {JAX_RNN_ON_INTEGERS(JAX_RNN_OPERANDS)};
 
 void Require(bool condition, const char* complaint) {
   if (!condition) throw std::invalid_argument(complaint);
@@ -36,8 +37,9 @@ class Checker {
     Require(in_.width > 0 && in_.width <= kMostWidth, "its width is out of range");
     const int64_t width = in_.width, extra = in_.extra;
     const int64_t optional = in_.from[1].slot < 0 ? 0 : 1;
-    if (in_.op < kElementwiseCount) {
-      const int count = kOperandCounts[in_.op];
+    if (IsElementwise(in_.op) && in_.op != kFused) {
+      const int count = in_.op < kFused ? kOperandCounts[in_.op]
+                                        : kIntegerOperandCounts[in_.op - kFirstOnIntegers];
       return Operands(width, width * (count > 0), width * (count > 1), width * (count > 2));
     }
     switch (in_.op) {
@@ -57,7 +59,12 @@ class Checker {
         return Operands(0, width, width * optional, 0);
     }
     Require(extra > 0 && extra <= kMostWidth, "its second size is out of range");
+    if (ReadsPanels(in_.op)) return OnPanels();
+    if (in_.op >= kTake) return ByIndices();
     switch (in_.op) {
+      case kRunningSum:
+        Require(width % extra == 0, "its width is not a whole number of parts");
+        return Operands(width, width, 0, 0);
       case kPermute:
         Require(in_.offset >= 0 && in_.offset + width <= int64_t(program_.tables.size()),
                 "its table is out of range");
@@ -87,6 +94,30 @@ class Checker {
   }
 
  private:
+  void OnPanels() const {
+    const int64_t width = in_.width, depth = in_.extra, columns = InWhole(kPanel, width);
+    const bool is_int8 = in_.op == kInt8Panels;
+    Require(!is_int8 || depth <= kMostInt8Depth, "it is too deep for int8");
+    const int64_t words = CeilDivide(depth, ValuesInWord(FormatOfPanels(in_.op)));
+    InArray(job_.arguments, columns * words, true);
+    Operands(width, depth, is_int8 * (columns + depth), in_.from[2].slot < 0 ? 0 : width);
+  }
+
+  void ByIndices() const {
+    const int64_t width = in_.width, size = in_.extra, count = in_.offset;
+    Require(width % size == 0, "its width is not a whole number of entries");
+    if (in_.op == kLookup || in_.op == kSumByIndex) {
+      Require(section_ != kSetup, "it follows indices before there are rows");
+      Require(in_.offset == 0, "it does not take all of its array");
+      InArray(in_.op == kLookup ? job_.arguments : job_.results, size, true);
+      return Operands(in_.op == kLookup ? width : 0, width / size, in_.op == kLookup ? 0 : width,
+                      0);
+    }
+    Require(count > 0, "it has no entries");
+    if (in_.op == kTake) return Operands(width, width / size, count * size, 0);
+    Operands(width, count, count * size, width);
+  }
+
   // A width of 0 stands for an operand that must be absent.
   void Operands(int64_t to, int64_t a, int64_t b, int64_t c) const {
     Vector(in_.to, to, true);
@@ -103,13 +134,14 @@ class Checker {
   void Vector(const Operand& operand, int64_t width, bool written) const {
     if (width == 0) return Require(operand.slot == -1, "it has an operand too many");
     const Slot& slot = SlotOf(operand);
-    Require(!operand.repeated || (!written && in_.op <= kFused), "it cannot repeat a column");
+    Require(!operand.repeated || (!written && IsElementwise(in_.op)), "it cannot repeat a column");
     Require(operand.column >= 0 && operand.column + (operand.repeated ? 1 : width) <= slot.width,
             "its columns are outside their slot");
     const bool on_cohort = section_ == kBegin || section_ == kStep || section_ == kEnd;
     const bool on_block = section_ == kBefore || section_ == kStep || section_ == kAfter;
-    const bool allowed[] = {!written || section_ == kSetup, section_ != kSetup && in_.op < kPack,
-                            on_cohort, on_block, false};
+    const bool allowed[] = {!written || section_ == kSetup,
+                            section_ != kSetup && !IsOnMatrices(in_.op), on_cohort, on_block,
+                            false};
     Require(allowed[slot.kind], "its slot is of the wrong kind");
   }
 
@@ -175,7 +207,9 @@ void Check(const Program& program, const Job& job) {
 
 const char* OperationNames() {
 #define JAX_RNN_NAME(name, operands, result) #name " "
-  static const std::string names = std::string(JAX_RNN_ELEMENTWISE(JAX_RNN_NAME)) + kOtherOpNames;
+#define JAX_RNN_INTEGER_NAME(name, operands, result) " int_" #name
+  static const std::string names = std::string(JAX_RNN_ELEMENTWISE(JAX_RNN_NAME)) + kOtherOpNames +
+                                   JAX_RNN_ON_INTEGERS(JAX_RNN_INTEGER_NAME);
   return names.c_str();
 }
 

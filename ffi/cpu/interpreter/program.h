@@ -1,7 +1,7 @@
 // A compiled cell, as jax_rnn/_backends/cpu/program.py writes it, and the arrays that it works on.
 //
 // Values live in slots. Each row of the batch has a vector in a slot, and an instruction does the
-// same to every row.
+// same to every row. An integer lies in a float's place, as 32 bits.
 
 #ifndef JAX_RNN_CPU_INTERPRETER_PROGRAM_H_
 #define JAX_RNN_CPU_INTERPRETER_PROGRAM_H_
@@ -56,6 +56,8 @@ struct Program {
   Program(const std::vector<int32_t>& slots, const std::vector<int32_t>& code,
           const std::vector<int32_t>& sections, std::vector<int32_t> tables);
 };
+
+constexpr Format FormatOfPanels(int op) { return static_cast<Format>(op - kFloat32Panels); }
 
 enum ArrayKind {
   kBySet,   // [sets][width]: an argument for each set of weights, or a total for each group.

@@ -22,8 +22,8 @@ struct Address {
 };
 
 struct Routine {
-  void (*run)(const Routine&, const Window&);  // Null for those from kPack on.
-  int64_t width, extra;
+  void (*run)(const Routine&, const Window&);  // Null for those on matrices.
+  int64_t width, extra, offset;
   float scale;
   Address to, from[3];
   bool may_overrun;  // Whether whole vectors may be written too.

@@ -6,15 +6,13 @@
 #include "../interpreter/program.h"
 #include "../interpreter/routine.h"
 #include "functions.h"
+#include "indexing.h"
+#include "integers.h"
 #include "kernels.h"
 #include "vector.h"
 
 namespace jax_rnn {
 namespace {
-
-JAX_RNN_INLINE float* FirstRow(const Address& address, const Window& window) {
-  return address.data + window.first[address.kind] * address.stride;
-}
 
 // The elementwise operation of each number.
 template <int Number>
@@ -31,6 +29,23 @@ constexpr int kFirstCounter = __COUNTER__ + 1;
     }                                                                                     \
   };
 JAX_RNN_ELEMENTWISE(JAX_RNN_DEFINE)
+#undef JAX_RNN_DEFINE
+
+template <int Number>
+struct OnIntegers;
+
+constexpr int kFirstIntegerCounter = __COUNTER__ + 1;
+#define JAX_RNN_DEFINE(name, operands, result)                           \
+  template <>                                                            \
+  struct OnIntegers<__COUNTER__ - kFirstIntegerCounter> {                \
+    static constexpr int kOperands = operands;                           \
+    static JAX_RNN_INLINE Vec Apply(Vec x, Vec y, Vec z, int64_t n) {    \
+      [[maybe_unused]] const Bits a = (Bits)x, b = (Bits)y, c = (Bits)z; \
+      [[maybe_unused]] const IntegerType t(n);                           \
+      return (Vec)(result);                                              \
+    }                                                                    \
+  };
+JAX_RNN_ON_INTEGERS(JAX_RNN_DEFINE)
 #undef JAX_RNN_DEFINE
 
 template <int First, int Second>
@@ -62,7 +77,7 @@ void Map(const Routine& in, const Window& window) {
     Vec value[3] = {};
     JAX_RNN_UNROLL
     for (int i = 0; i < kCount; ++i)
-      value[i] = repeated[i] ? Broadcast(*from[i]) : Load(from[i] + column);
+      value[i] = repeated[i] ? Repeated(from[i]) : Load(from[i] + column);
     return Operation::Apply(value[0], value[1], value[2], extra);
   };
   for (int64_t rows = window.rows; rows > 0; --rows, to += to_stride) {
@@ -97,11 +112,6 @@ void Permute(const Routine& in, const Window& window) {
   for (int64_t r = 0; r < window.rows; ++r, to += in.to.stride, from += in.from[0].stride) {
     for (int64_t column = 0; column < in.width; ++column) to[column] = from[in.table[column]];
   }
-}
-
-template <int... Lane>
-JAX_RNN_INLINE Vec LaneNumbers(std::integer_sequence<int, Lane...>) {
-  return Vec{Lane...};
 }
 
 template <int Kind>
@@ -159,6 +169,38 @@ void Fold(const Routine& in, const Window& window) {
   }
 }
 
+template <int Kind, bool Folds>
+void ReduceIntegers(const Routine& in, const Window& window) {
+  const IntegerType type(in.offset);
+  const int64_t count = in.extra, between_terms = Folds ? in.width : 1;
+  for (int64_t r = 0; r < window.rows; ++r) {
+    for (int64_t part = 0; part < in.width; ++part) {
+      const float* const a = RowOf(in.from[0], window, r) + part * (Folds ? 1 : count);
+      Bits total = (Bits)Repeated(a);
+      for (int64_t i = 1; i < count; ++i) {
+        const Bits term = (Bits)Repeated(a + i * between_terms);
+        total = Kind == kReduceSum   ? total + term
+                : Kind == kReduceMax ? type.Max(total, term)
+                                     : type.Min(total, term);
+      }
+      SetInteger(RowOf(in.to, window, r) + part, type.Wrap(total)[0]);
+    }
+  }
+}
+
+void RunningSum(const Routine& in, const Window& window) {
+  const int64_t length = in.extra, turn = in.offset ? -1 : 1;
+  for (int64_t r = 0; r < window.rows; ++r) {
+    const float* const a = RowOf(in.from[0], window, r);
+    float* const to = RowOf(in.to, window, r);
+    for (int64_t first = 0; first < in.width; first += length) {
+      float sum = 0;
+      for (int64_t i = 0, at = in.offset ? first + length - 1 : first; i < length; ++i, at += turn)
+        to[at] = sum += a[at];
+    }
+  }
+}
+
 void AddUp(const Routine& in, const Window& window) {
   const float *const a = FirstRow(in.from[0], window), *const b = FirstRow(in.from[1], window);
   const int64_t rows = window.rows, a_stride = in.from[0].stride, b_stride = in.from[1].stride;
@@ -181,7 +223,16 @@ RoutineFunction MapFor(int index, std::integer_sequence<int, Number...>,
   return table[index];
 }
 
+template <int... Number>
+RoutineFunction IntegerMapFor(int index, std::integer_sequence<int, Number...>) {
+  static constexpr RoutineFunction table[] = {Map<OnIntegers<Number>, true>...};
+  return table[index];
+}
+
 RoutineFunction RoutineFor(int op, int extra, int offset, bool repeats) {
+  if (op >= kFirstOnIntegers)
+    return IntegerMapFor(op - kFirstOnIntegers,
+                         std::make_integer_sequence<int, kOnIntegersCount>());
   if (op <= kFused) {
     const int index = op == kFused ? op + 4 * extra + offset : op;
     const auto numbers = std::make_integer_sequence<int, kElementwiseCount>();
@@ -199,7 +250,23 @@ RoutineFunction RoutineFor(int op, int extra, int offset, bool repeats) {
                                                Fold<kReduceMax>,
                                                Fold<kReduceMin>,
                                                AddUp};
-  return others[op - kLoad];
+  static constexpr RoutineFunction later[] = {// Those after the products.
+                                              FindExtreme<true>,
+                                              FindExtreme<false>,
+                                              RunningSum,
+                                              ReduceIntegers<kReduceSum, false>,
+                                              ReduceIntegers<kReduceMax, false>,
+                                              ReduceIntegers<kReduceMin, false>,
+                                              ReduceIntegers<kReduceSum, true>,
+                                              ReduceIntegers<kReduceMax, true>,
+                                              ReduceIntegers<kReduceMin, true>,
+                                              Take<false>,
+                                              Take<true>,
+                                              Put<kPut>,
+                                              Put<kAddAt>,
+                                              Put<kIntegerAddAt>,
+                                              SumByIndex};
+  return op < kArgMax ? others[op - kLoad] : later[op - kArgMax];
 }
 
 }  // namespace

@@ -17,11 +17,12 @@ _WEIGHTS_AN_ELEMENT = 6  # So many multiplications in a product cost one element
 _MOST_BROADCAST_SHARE = 0.25
 
 
-def reads_packed_weights(loop: Loop) -> str | None:
-    """Why the scan is faster, if the cell calls a kernel on packed weights."""
-    for call in map(autodiff.request_of, nested_equations(loop.cell.jaxpr.eqns)):
-        if isinstance(call, Call) and call.is_packed:
-            return "the cell calls the kernel on packed weights, which compiling would unpack"
+def unpacks_weights(loop: Loop, inference: Sweep) -> str | None:
+    """Why the scan is faster, if the cell calls a kernel on packed weights that do not stay so."""
+    calls = map(autodiff.request_of, nested_equations(loop.cell.jaxpr.eqns))
+    packed = any(isinstance(call, Call) and call.is_packed for call in calls)
+    if packed and not any(isinstance(node.op, ir.PackedProduct) for node in inference.nodes):
+        return "the cell calls the kernel on packed weights, which compiling would unpack"
     return None
 
 

@@ -11,13 +11,23 @@ from jax_rnn._backends.cpu import runtime
 from jax_rnn._backends.cpu.fusion import fused
 from jax_rnn._backends.cpu.phases import Section, phases_of
 from jax_rnn._backends.cpu.slots import Memory, Operand, Room
-from jax_rnn._backends.cpu.tasks import Place, Task, tasks_of
+from jax_rnn._backends.cpu.tasks import Place, Task, tasks_of, type_code
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.nodes import Ref
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.shared import Matrix, Shared
 from jax_rnn._compiler.passes.scheduling import Schedule
 
-_EXACT = ("load", "join", "permute", "select_n")  # These need no rounding to bfloat16.
+_EXACT = (
+    "load",
+    "join",
+    "permute",
+    "select_n",
+    "take",
+    "lookup",
+    "put",
+)  # These need no rounding to bfloat16.
+_PANEL, _WORD_BYTES = 16, 4  # As in ffi/cpu/formats/products.h.
 
 
 class Assembled(NamedTuple):
@@ -26,6 +36,7 @@ class Assembled(NamedTuple):
     attributes: dict[str, np.ndarray]
     arguments: list[Place | Shared]
     results: list[Place]
+    panels: set[int]  # The arguments that are packed weights, which keep their type.
 
 
 def assemble(schedule: Schedule, saves: Sequence[Ref], is_small: bool) -> Assembled:
@@ -43,7 +54,9 @@ def assemble(schedule: Schedule, saves: Sequence[Ref], is_small: bool) -> Assemb
     return assembler.finish()
 
 
-def _bits(number: float) -> int:
+def _bits(number: float, dtype: np.dtype | None = None) -> int:
+    if dtype is not None and is_integer(dtype):
+        return int(np.int64(number).astype(np.int32))
     return int(np.float32(number).view(np.int32))
 
 
@@ -54,6 +67,7 @@ class _Assembler:
         self._tables: list[int] = []
         self._arguments: dict[Place | Shared, int] = {}
         self._results: dict[Place, int] = {}
+        self._panels: set[int] = set()
         self._constants: dict[Hashable, Operand] = {}
 
     def _emit(
@@ -91,7 +105,7 @@ class _Assembler:
             return self._constants[ref]
         op, slot = ref.node.op, self._memory.new_slot(Room.ONE, ref.width)
         if isinstance(op, ir.Number):
-            self._emit(Section.SETUP, "fill", ref.width, slot, extra=_bits(op.value))
+            self._emit(Section.SETUP, "fill", ref.width, slot, extra=_bits(op.value, ref.dtype))
         elif ref.repeated:
             source = self._constant(ref.node.whole).at(ref.start)._replace(repeated=True)
             self._emit(Section.SETUP, "copy", ref.width, slot, source)
@@ -119,6 +133,8 @@ class _Assembler:
         if task.place is not None:
             array = self._argument(task.place)
             self._emit(section, "load", width, target, offset=task.offset, array=array)
+        elif isinstance(task.matrix, ir.PackedProduct):
+            self._write_packed_product(task.matrix, section, target, *sources)
         elif task.matrix is not None:
             self._write_product(task.matrix, section, target, *sources)
         elif task.op == "join":
@@ -130,6 +146,9 @@ class _Assembler:
             where = {"extra": task.refs[0].width, "offset": len(self._tables)}
             self._emit(section, "permute", width, target, *sources, **where)
             self._tables += op.columns.tolist()
+        elif isinstance(op, ir.Lookup):
+            array = self._argument(op.table)
+            self._emit(section, "lookup", width, target, *sources, extra=op.size, array=array)
         elif task.op.startswith(("reduce", "fold")):
             count, scale = task.refs[0].width // width, 1 if task.scale is None else task.scale
             self._emit(section, task.op, width, target, *sources, extra=count, offset=_bits(scale))
@@ -139,13 +158,16 @@ class _Assembler:
             )
         if task.node.dtype == jnp.bfloat16 and task.op not in _EXACT:
             self._emit(section, "round_to_bfloat16", width, target, target)
+        elif task.op == "int_add_at":
+            code = type_code(task.node.dtype)
+            self._emit(section, "int_convert", width, target, target, extra=code)
 
     def _write_to_result(self, task: Task, section: Section, sources: list[Operand]) -> None:
         assert task.place is not None
         array = self._result(task.place)
         if task.op != "outer":
-            where = {"offset": task.offset, "array": array}
-            self._emit(section, task.op, task.refs[0].width, Operand(), *sources, **where)
+            where = {"extra": task.extra, "offset": task.offset, "array": array}
+            self._emit(section, task.op, task.refs[-1].width, Operand(), *sources, **where)
             return
         blocks = task.extra
         depth, width = (ref.width // blocks for ref in task.refs)
@@ -165,6 +187,24 @@ class _Assembler:
                 section, "product", width, target.at(block * width), *factors, *start, extra=depth
             )
 
+    def _write_packed_product(
+        self,
+        op: ir.PackedProduct,
+        section: Section,
+        target: Operand,
+        vector: Operand,
+        *added: Operand,
+    ) -> None:
+        place, scales = op.place, Operand()
+        if place.layout.product_dtype == "int8":
+            width = -(-place.columns // _PANEL) * _PANEL + place.depth
+            value = op.vectors.derive(place.scales_and_balance, (width,))
+            scales = self._constant(ir.Node(ir.Vector(value), (), width, value.dtype).whole)
+        where = {"offset": place.first_byte // _WORD_BYTES, "array": self._argument(op.matrices)}
+        self._panels.add(where["array"])
+        name, operands = f"{place.layout.product_dtype}_panels", (target, vector, scales, *added)
+        self._emit(section, name, place.columns, *operands, extra=place.depth, **where)
+
     def write_carry(self, slot: Operand, new: Ref, first: Place, final: Place) -> None:
         self._emit(Section.BEGIN, "load", new.width, slot, array=self._argument(first))
         if (source := self._read(new)) != slot:
@@ -179,4 +219,4 @@ class _Assembler:
             "tables": self._tables or [0],
         }
         flat = {name: np.ravel(values).astype(np.int32) for name, values in attributes.items()}
-        return Assembled(flat, list(self._arguments), list(self._results))
+        return Assembled(flat, list(self._arguments), list(self._results), self._panels)

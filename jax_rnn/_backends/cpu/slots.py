@@ -12,8 +12,6 @@ from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.nodes import Node, Ref
 from jax_rnn._compiler.ir.program import Sweep
 
-_ACROSS_COLUMNS = ("permute", "reduce", "fold")
-
 
 class Room(enum.IntEnum):
     """For how many rows a slot has room. As in ffi/cpu/interpreter/program.h."""
@@ -94,7 +92,8 @@ class Memory:
         sections = {self.phases[self.tasks[number]].section for number in self._touches[new]}
         if maker.op == "join" or sections != {Section.STEP}:
             return False
-        is_elementwise = not (maker.is_product or maker.op.startswith(_ACROSS_COLUMNS))
+        is_across = maker.is_product or maker.op.startswith("reduce")  # A fused `Map` may be.
+        is_elementwise = isinstance(new.op, ir.Map | ir.Input) and not is_across
         in_place = is_elementwise and all(r.node is not old or r == old.whole for r in maker.refs)
         return max(self._touches[old], default=-1) < self.tasks.index(maker) + in_place
 

@@ -6,13 +6,21 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir import strides
 from jax_rnn._compiler.ir.nodes import Node, Ref
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.program import Sweep
 from jax_rnn._compiler.ir.shared import Matrix
 
-RENAMED = ("convert", "log2", "reduce_precision")  # The interpreter has these under other names.
+# The interpreter has these under other names.
+RENAMED = (
+    *("bitcast", "clz", "convert", "log2", "population_count", "reduce_precision", "shift_left"),
+    *("shift_right_arithmetic", "shift_right_logical"),
+)
+_UNSIGNED = 32  # As in ffi/cpu/vector/integers.h.
 
 
 class Place(NamedTuple):
@@ -32,7 +40,7 @@ class Task:
     place: Place | None = None  # What it loads, stores or adds to.
     extra: int = 0
     offset: int = 0
-    matrix: Matrix | None = None
+    matrix: Matrix | ir.PackedProduct | None = None
     scale: float | None = None  # What a sum is multiplied by.
 
     @property
@@ -57,6 +65,8 @@ def tasks_of(sweep: Sweep, saves: Sequence[Ref]) -> list[Task]:
             tasks.append(Task("add_up", None, list(node.inputs), totals[node]))
         elif isinstance(node.op, ir.Outer):
             tasks.append(Task("outer", None, list(node.inputs), totals[node], node.op.blocks))
+        elif isinstance(node.op, ir.SumByIndex):
+            tasks.append(Task("sum_by_index", None, list(node.inputs), totals[node], node.op.size))
         elif not isinstance(node.op, ir.Number | ir.Vector) and node not in sweep.carry:
             tasks.append(_task(node, saved_columns))
         tasks += stores.pop(node, [])
@@ -74,10 +84,29 @@ def _task(node: Node, saved_columns: list[int]) -> Task:
             return Task("join", node, pieces)
         case ir.Product(matrix):
             return Task("product", node, refs, matrix=matrix)
-        case ir.Reduce(kind):
-            return Task(f"reduce_{kind}", node, refs)
-        case ir.Fold(kind):
-            return Task(f"fold_{kind}", node, refs)
+        case ir.PackedProduct():
+            return Task("product", node, refs, matrix=node.op)
+        case ir.Reduce(kind) | ir.Fold(kind):
+            name = f"{type(node.op).__name__.lower()}_{kind}"
+            if not is_integer(node.dtype):
+                return Task(name, node, refs)
+            count, code = refs[0].width // node.width, type_code(node.dtype)
+            return Task(f"int_{name}", node, refs, extra=count, offset=code)
+        case ir.ArgReduce(kind):
+            return Task(f"arg_{kind}", node, refs, extra=refs[0].width // node.width)
+        case ir.RunningSum(length, reverse):
+            return Task("running_sum", node, refs, extra=length, offset=int(reverse))
+        case ir.Take(size):
+            return Task("take", node, refs, extra=size, offset=refs[1].width // size)
+        case ir.Lookup(size):
+            return Task("lookup", node, refs, extra=size)
+        case ir.Put(size, adds):
+            name = "put" if not adds else "int_add_at" if is_integer(node.dtype) else "add_at"
+            return Task(name, node, refs, extra=size, offset=refs[0].width)
+        case ir.Map("bitcast"):
+            return Task("copy", node, refs)
+        case ir.Map(name) if name != "select_n" and any(is_integer(r.dtype) for r in (*refs, node)):
+            return _on_integers(name, node)
         case ir.Map("convert"):
             return Task("nonzero" if node.dtype == bool else "copy", node, refs)
         case ir.Map("reduce_precision", (exponent_bits, mantissa_bits)):
@@ -90,6 +119,21 @@ def _task(node: Node, saved_columns: list[int]) -> Task:
         case ir.Map(name):
             return Task(name, node, refs)
     return Task(type(node.op).__name__.lower(), node, refs)
+
+
+def type_code(dtype: np.dtype) -> int:
+    """How an instruction is told a type of integers."""
+    return 32 - 8 * dtype.itemsize + _UNSIGNED * (dtype.kind == "u")
+
+
+def _on_integers(name: str, node: Node) -> Task:
+    refs = list(node.inputs)
+    dtype = refs[0].dtype
+    if name == "convert" and is_integer(node.dtype):
+        name, dtype = name if is_integer(dtype) else "from_float", node.dtype
+    elif name == "convert":
+        name = "nonzero" if node.dtype == bool else "to_float"
+    return Task(f"int_{name}", node, refs, extra=type_code(dtype))
 
 
 def _as_pieces(node: Node) -> list[Ref] | None:

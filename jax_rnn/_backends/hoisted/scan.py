@@ -17,7 +17,7 @@ from jax_rnn._compiler.front.core import ByKind
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.evaluate import Values
 from jax_rnn._compiler.ir.nodes import Node, Ref
-from jax_rnn._compiler.ir.operations import OPERATIONS
+from jax_rnn._compiler.ir.operations import OPERATIONS, is_integer
 from jax_rnn._compiler.ir.program import needed_for
 from jax_rnn._compiler.ir.shared import evaluator
 from jax_rnn._compiler.passes.scheduling import Schedule, Stage, size_in_bytes
@@ -26,6 +26,16 @@ from jax_rnn._engine.settings import Settings
 from jax_rnn._transforms import groups
 
 _BY_STEP = ("inputs", "d_outputs", "saved")
+_EXTRAS = (
+    ir.ArgReduce,
+    ir.RunningSum,
+    ir.Take,
+    ir.Lookup,
+    ir.Put,
+    ir.SumByIndex,
+    ir.Opaque,
+    ir.OpaqueSum,
+)
 
 
 class HoistedScan(CompiledKernel):
@@ -38,9 +48,9 @@ class HoistedScan(CompiledKernel):
     @classmethod
     def target(cls) -> Target:
         def accepts(dtype: np.dtype) -> bool:
-            return jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_
+            return jnp.issubdtype(dtype, jnp.floating) or is_integer(dtype) or dtype == np.bool_
 
-        return Target(OPERATIONS, accepts, lambda dtype: dtype.itemsize, joins_products=True)
+        return Target(OPERATIONS, accepts, lambda dtype: dtype.itemsize, True, _EXTRAS)
 
     def describe(self, product_dtype: str | None) -> str:
         count = len(_products(self.inference.at(Stage.LOOP)))
@@ -82,14 +92,14 @@ def _swap(arrays: PyTree) -> PyTree:
 
 
 def _products(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if isinstance(node.op, ir.Product)]
+    return [node for node in nodes if isinstance(node.op, ir.Costly)]
 
 
 def _hoisted(schedule: Schedule) -> list[Node]:
     """What is done for all steps before the loop. Elementwise work fuses, and stays inside."""
 
     def is_hoisted(node: Node) -> bool:
-        is_heavy = isinstance(node.op, ir.Product | ir.Reduce | ir.Fold)
+        is_heavy = isinstance(node.op, ir.Costly | ir.Reduce | ir.Fold)
         return is_heavy and schedule.stages[node] == Stage.BEFORE
 
     in_loop = needed_for([*schedule.sweep.new_carry, *schedule.written()], is_hoisted)
@@ -121,10 +131,8 @@ def _run(schedule: Schedule, forward: Schedule | None, reverse: bool, arrays: By
     """Runs one group. `forward` is the sweep that made the residuals, if this is a backward one."""
     sweep, shared = schedule.sweep, evaluator(arrays["weights"].__getitem__)
     for node in sweep.nodes:  # The loop must find these done.
-        if isinstance(node.op, ir.Vector):
-            shared(node.op.value)
-        elif isinstance(node.op, ir.Product):
-            shared(node.op.matrix.upright)
+        for value in ir.shared_values(node.op):
+            shared(value)
     inputs = {n: n.op for n in (*sweep.nodes, *sweep.carry) if isinstance(n.op, ir.Input)}
 
     def values_of(operands: ByKind, like: jax.Array) -> Values:

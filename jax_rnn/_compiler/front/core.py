@@ -13,7 +13,7 @@ from jax_rnn._compiler.emitter import Target, Unsupported
 from jax_rnn._compiler.front import equations, rules
 from jax_rnn._compiler.front.equations import Var
 from jax_rnn._compiler.front.rows import Builder, Value
-from jax_rnn._compiler.ir.nodes import Input, Node, Ref
+from jax_rnn._compiler.ir.nodes import Input, Node, PackedProduct, Ref
 from jax_rnn._compiler.ir.program import Program, Sweep
 from jax_rnn._compiler.ir.shared import Shared
 from jax_rnn._transforms.flow import Flow
@@ -112,8 +112,9 @@ def _translate(
             rows = builder.input(Input(kind, number), var.aval.shape, var.aval.dtype, batch_axes)
             known[var] = rows
             inputs[kind].append(builder.graph.gather(rows.columns).node)
+    keep_packed = builder.has(PackedProduct)
     steps, results = equations.without_repeats(
-        *equations.flatten(closed, arguments, keep_rules=False)
+        *equations.flatten(closed, arguments, keep_rules=False, keep_packed=keep_packed)
     )
     values = rules.run(builder, steps, known, results)
     return inputs, jax.tree.unflatten(jax.tree.structure(result_types), values)

@@ -11,7 +11,7 @@ from jax.extend import core, source_info_util
 
 from jax_rnn._base import compat, custom_rules, tracing
 from jax_rnn._base.sharding import vary_like
-from jax_rnn._compiler.front import indices
+from jax_rnn._compiler.front import indices, inner_loops, packed
 from jax_rnn._engine.devices import SAME_ON_EACH_PLATFORM
 from jax_rnn._transforms import autodiff
 
@@ -84,15 +84,22 @@ class Equation:
 
 
 def flatten(
-    closed: Any, arguments: Sequence[Var], *, keep_rules: bool, source: Any = None
+    closed: Any,
+    arguments: Sequence[Var],
+    *,
+    keep_rules: bool,
+    source: Any = None,
+    keep_packed: bool = False,
 ) -> tuple[list[Equation], list[Var]]:
     """Returns the equations that the results need, with calls and our own kernels opened up.
 
     Args:
         closed: A closed jaxpr, or one without constants.
         arguments: Its arguments.
-        keep_rules: Whether a call with a custom derivative stays one equation.
+        keep_rules: Whether a call with a custom derivative stays one equation. So then does a
+            loop or a linear solve, whose derivatives are yet to be taken too.
         source: Stands for the source of equations that JAX's own code made.
+        keep_packed: Whether a product with packed weights is one equation.
     """
     equations: list[Equation] = []
     integers: dict[Var, np.ndarray | None] = {}
@@ -124,7 +131,8 @@ def flatten(
         is_users = outer is None or not compat.is_from_jax(jaxpr.debug_info)
         for eqn in jaxpr.eqns:
             inputs, place = list(map(read, eqn.invars)), eqn.source_info if is_users else outer
-            if (inner := _inner_jaxpr(eqn, keep_rules)) is not None:
+            inner = packed.opened(eqn, keep_packed=keep_packed) or _inner_jaxpr(eqn, keep_rules)
+            if inner is not None:
                 outputs = call(inner, inputs[1:] if eqn.primitive.name == "cond" else inputs, place)
             elif keep_rules and (opened := custom_rules.with_closure_as_operands(eqn)):
                 closure = [Var(jax.typeof(array), array) for array in opened.closure]
@@ -139,15 +147,30 @@ def flatten(
 
 
 def _inner_jaxpr(eqn: Any, keep_rules: bool) -> Any:
-    if custom_rules.has_rule(eqn):
+    if is_call_with_rule(eqn):
         return None if keep_rules else function_of(eqn)
+    if not keep_rules and inner_loops.can_be_unrolled(eqn):
+        return inner_loops.unrolled(eqn)
     if eqn.primitive.name == "cond" and _is_same_on_each_platform(eqn):
         return eqn.params["branches"][-1]
     return compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
 
 
+def is_call_with_rule(eqn: Any) -> bool:
+    """Whether it only calls a function, but its derivative is not that function's."""
+    return custom_rules.has_rule(eqn) or eqn.primitive.name == "custom_linear_solve"
+
+
 def function_of(call: Any) -> Any:
-    """The jaxpr of a function that has a custom rule, to be translated."""
+    """The jaxpr of such a function, to be translated."""
+    if not custom_rules.has_rule(call):
+        lengths, solve = call.params["const_lengths"], call.params["jaxprs"].solve
+
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
+            return compat.eval_jaxpr(solve.jaxpr, solve.consts, *own, *operands[sum(lengths) :])
+
+        return jax.make_jaxpr(run)(*(var.aval for var in call.invars))
     function = call.params["call_jaxpr"]
     # Newer JAX has this in the derivative of `erf`, and gains a few last bits with integers.
     if compat.has_stock_rule(call) and function.jaxpr.debug_info.func_name == "exp_neg_sq":
@@ -188,6 +211,16 @@ def needed_for(
             kept.append(equation)
             wanted.update(equation.inputs)
     return kept[::-1]
+
+
+def reached_by(equations: Sequence[Equation], sources: Iterable[Var]) -> list[Equation]:
+    """The equations that depend on any of the sources, in order."""
+    reached, kept = set(sources), []
+    for equation in equations:
+        if not reached.isdisjoint(equation.inputs):
+            kept.append(equation)
+            reached.update(equation.outputs)
+    return kept
 
 
 def free_vars(equations: Sequence[Equation], results: Iterable[Var] = ()) -> list[Var]:

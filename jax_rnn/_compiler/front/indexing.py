@@ -16,6 +16,10 @@ from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.shared import Shared
 
 
+class Irregular(Exception):
+    """The indices are out of range, repeat or differ by row, so they are taken for data."""
+
+
 class _Windows(NamedTuple):
     """Where a part, which is gathered or scattered, lies in the whole array."""
 
@@ -35,7 +39,7 @@ class _Windows(NamedTuple):
         try:
             return np.asarray(np.ravel_multi_index(coordinates, whole))
         except ValueError:
-            raise Unsupported("has an index that is out of bounds") from None
+            raise Irregular from None
 
 
 def _windows(equation: Equation) -> _Windows:
@@ -44,7 +48,7 @@ def _windows(equation: Equation) -> _Windows:
         return _Windows({axis: axis for axis in range(rank)}, range(rank), np.array(starts))
     spanning, dropped, indexed, *batching = equation.params["dimension_numbers"]
     if any(batching):
-        raise MixesRows
+        raise Irregular
     kept = [axis for axis in range(rank) if axis not in dropped]
     return _Windows(dict(zip(map(int, spanning), kept, strict=True)), indexed, *starts)
 
@@ -63,7 +67,7 @@ def apply(builder: Builder, equation: Equation, whole: Value, part: Value | None
     if part is None:
         return Rows(np.asarray(columns.ravel()[places]), part_axes, dtype)
     if len(np.unique(places)) < places.size:
-        raise Unsupported("writes to one place twice")
+        raise Irregular
     new, result = builder.as_rows(part, part_axes).columns, columns.flatten()
     if equation.name == "scatter-add":
         if dtype == np.bool_:
@@ -81,4 +85,4 @@ def _batch_axes(windows: _Windows, whole: Value, part: Value | None) -> tuple[Ax
         assert isinstance(whole, Rows)
         return whole.axes, tuple(of_whole[axis] for axis in whole.axes)
     except KeyError:
-        raise MixesRows from None
+        raise Irregular from None

@@ -65,6 +65,21 @@ def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
     return _within_a_row(builder, equation, pair, sides)
 
 
+def packed_product(builder: Builder, equation: Equation, v: Value, *weights: Value) -> Rows:
+    """A product with weights that `pack` has laid out."""
+    fixed = [each for each in weights if isinstance(each, Shared) and not each.is_timed]
+    if not isinstance(v, Rows) or len(fixed) < len(weights):
+        raise Unsupported("multiplies by packed weights that change between steps")
+    *leading, _ = v.columns.shape
+    if len(leading) in v.axes:
+        raise MixesRows
+    op = ir.PackedProduct(equation.params["static"], *fixed)
+    vectors = v.columns.reshape(math.prod(leading), -1)
+    nodes = [builder.extra(op, [vector], op.place.columns, v.dtype) for vector in vectors]
+    columns = np.stack([builder.graph.columns(node.whole) for node in nodes])
+    return v._replace(columns=columns.reshape(*leading, -1))
+
+
 def _check_types(equation: Equation) -> None:
     """Emitters multiply floats as they are. XLA would first cast them to a narrower result."""
     *factors, result = (var.aval.dtype for var in (*equation.inputs, *equation.outputs))

@@ -14,6 +14,7 @@ from jax_rnn._compiler.front.columns import NumberedGraph
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir import strides
 from jax_rnn._compiler.ir.nodes import Node, Ref, parts_of
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.shared import Shared, as_total
 
 _MOST_PIECES = 8  # An elementwise operation on a view of more pieces gathers them first.
@@ -38,6 +39,13 @@ class MixesRows(Unsupported):
 
     def __init__(self) -> None:
         super().__init__("mixes the rows of the batch")
+
+
+class NotForThisEmitter(Unsupported):
+    """An operation that another emitter may have."""
+
+    def __init__(self) -> None:
+        super().__init__("is not an operation that this implementation has", by_this_emitter=True)
 
 
 def with_ones(shape: Shape, axes: Axes) -> Shape:
@@ -74,10 +82,31 @@ class Builder:
     def check(self, shape: Shape, dtype: np.dtype) -> None:
         """Raises unless a view may have this shape and type."""
         if not self._target.accepts(dtype):
-            is_float = jnp.issubdtype(dtype, jnp.floating)
-            raise Unsupported(f"works in {dtype}", by_this_emitter=is_float)
+            is_real = jnp.issubdtype(dtype, jnp.floating) or is_integer(dtype)
+            raise Unsupported(f"works in {dtype}", by_this_emitter=is_real)
         if not 0 < math.prod(shape) <= MOST_COLUMNS:
             raise Unsupported(f"has {math.prod(shape)} values a row, not 1 to {MOST_COLUMNS}")
+
+    def has(self, kind: type) -> bool:
+        """Whether the emitter has this among the kinds of node that it need not."""
+        return kind in self._target.extras
+
+    def extra(self, op: ir.Op, views: Sequence[np.ndarray], width: int, dtype: np.dtype) -> Node:
+        """A node of such a kind, on views."""
+        if not self.has(type(op)):
+            raise NotForThisEmitter
+        self.check((1 if isinstance(op, ir.Total) else width,), dtype)
+        return self.graph.add(op, map(self.graph.gather, views), width, dtype)
+
+    def view(self, node: Node, shape: Shape) -> np.ndarray:
+        """All of a node's columns."""
+        return self.graph.columns(node.whole).reshape(shape)
+
+    def constant(self, values: np.ndarray) -> np.ndarray:
+        """The view of an array that is known now."""
+        shared = Shared((values.size,), values.dtype, lambda: jnp.asarray(values.ravel()))
+        op = ir.Number.of(values.item()) if values.size == 1 else ir.Vector(shared)
+        return self.view(self.graph.add(op, [], values.size, values.dtype), values.shape)
 
     def input(self, op: ir.Input, shape: Shape, dtype: np.dtype, axes: Axes) -> Rows:
         """An operand of the step."""
@@ -114,7 +143,7 @@ class Builder:
     def map(self, op: ir.Map, views: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
         """An elementwise operation on views that broadcast: one node for each of their pieces."""
         if op.name not in self._target.operations:
-            raise Unsupported("is not an operation that can be compiled", by_this_emitter=True)
+            raise NotForThisEmitter
         views = np.broadcast_arrays(*views)
         self.check(views[0].shape, dtype)
         operands = [self.graph.runs(v, _MOST_PIECES) or [self.graph.gather(v)] for v in views]

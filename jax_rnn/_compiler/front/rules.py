@@ -1,31 +1,32 @@
 """Translates one of JAX's equations at a time, following the batch axes through it."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from jax_rnn._compiler.emitter import Unsupported
-from jax_rnn._compiler.front import equations, indexing, indices, products, shared_rules, understood
-from jax_rnn._compiler.front.equations import Equation, Var
-from jax_rnn._compiler.front.layouts import LAYOUTS, without_axes
-from jax_rnn._compiler.front.rows import (
-    Builder,
-    MixesRows,
-    Rows,
-    Value,
-    common_axes,
-    total_in_shape,
+from jax_rnn._compiler.front import (
+    equations,
+    indexing,
+    indices,
+    lookups,
+    opaque,
+    packed,
+    products,
+    reductions,
+    shared_rules,
+    understood,
 )
+from jax_rnn._compiler.front.equations import Equation, Var
+from jax_rnn._compiler.front.layouts import LAYOUTS
+from jax_rnn._compiler.front.rows import Builder, Rows, Value, common_axes
 from jax_rnn._compiler.ir import nodes as ir
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.shared import Shared
-
-_REDUCTIONS: dict[str, ir.Reduction] = {
-    "reduce_sum": "sum",
-    "reduce_max": "max",
-    "reduce_min": "min",
-    "reduce_or": "max",  # Of booleans, as integers are refused.
-    "reduce_and": "min",
-}
 
 
 def run(
@@ -47,17 +48,18 @@ def run(
 
 def apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Sequence[Value]:
     """The equation's results. A refusal names the equation and its line."""
-    if equation.has_rule:
-        arguments = [Var(var.aval) for var in equation.inputs]
-        function = equations.function_of(equation.eqn)
-        inner, outputs = equations.flatten(
-            function, arguments, keep_rules=False, source=equation.source
-        )
-        return run(builder, inner, dict(zip(arguments, values, strict=True)), outputs)
+    if equations.is_call_with_rule(equation.eqn):
+        return _call(builder, equations.function_of(equation.eqn), values, equation.source)
     try:
         return _apply(builder, equation, values)
     except Unsupported as error:
         raise error.about(equation.describe()) from None
+
+
+def _call(builder: Builder, closed: Any, values: Sequence[Value], source: Any) -> list[Value]:
+    arguments = list(map(Var, closed.in_avals))
+    inner, outputs = equations.flatten(closed, arguments, keep_rules=False, source=source)
+    return run(builder, inner, dict(zip(arguments, values, strict=True)), outputs)
 
 
 def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Sequence[Value]:
@@ -70,26 +72,52 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
     shared = [value for value in values if isinstance(value, Shared)]
     if len(shared) == len(values):
         return shared_rules.apply(equation, shared)
+    if name in opaque.NAMES:
+        return opaque.apply(builder, equation, values)
+    if name == packed.PRODUCT:
+        return [products.packed_product(builder, equation, *values)]
     understood.check(equation)
     if name == "dot_general":
         return [products.dot_general(builder, equation, *values)]
-    if equation.indices:
-        return [indexing.apply(builder, equation, *values)]
     if name in indices.OPERANDS:
-        raise Unsupported("has indices that are not known before the loop runs")
+        return [_index(builder, equation, values)]
     if name == "pad" and not isinstance(values[0], Rows):
         raise Unsupported("pads a shared array with a row's own value")
     axes = common_axes(values)
     operands = [builder.as_rows(value, axes) for value in values]
     if name in understood.ELEMENTWISE:
         return [_elementwise(builder, equation, operands)]
-    if name in _REDUCTIONS:
-        return [_reduce(builder, equation, *operands)]
+    if name in reductions.RULES:
+        return [reductions.RULES[name](builder, equation, *operands)]
     views, axes = LAYOUTS[name](equation, axes, *(each.columns for each in operands))
     views = views if isinstance(views, list) else [views]
     for view in views:
         builder.check(view.shape, dtype)
     return [Rows(view, axes, dtype) for view in views]
+
+
+def _index(builder: Builder, equation: Equation, values: Sequence[Value]) -> Value:
+    if equation.indices:
+        with contextlib.suppress(indexing.Irregular):
+            return indexing.apply(builder, equation, *values)
+    operands = list(values)
+    for place, array in equation.indices.items():
+        operands.insert(place, shared_rules.constant(Var(equation.eqn.invars[place].aval, array)))
+    return lookups.apply(builder, equation, operands, functools.partial(_traced, builder, equation))
+
+
+def _traced(
+    builder: Builder, place: Equation, function: Callable[..., jax.Array], values: Sequence[Value]
+) -> Value:
+    def type_of(value: Value) -> jax.ShapeDtypeStruct:
+        if isinstance(value, Shared):
+            return jax.ShapeDtypeStruct(value.shape, value.dtype)
+        sizes = dict(zip(value.axes, builder.batch_shape, strict=True))
+        shape = [sizes.get(axis, size) for axis, size in enumerate(value.columns.shape)]
+        return jax.ShapeDtypeStruct(shape, value.dtype)
+
+    closed = jax.make_jaxpr(function)(*map(type_of, values))
+    return _call(builder, closed, values, place.source)[0]
 
 
 def _elementwise(builder: Builder, equation: Equation, operands: list[Rows]) -> Rows:
@@ -100,8 +128,16 @@ def _elementwise(builder: Builder, equation: Equation, operands: list[Rows]) -> 
         for coefficient in reversed(coefficients[:-1]):
             scaled = builder.map(ir.Map("mul"), [result, x], dtype)
             result = builder.map(ir.Map("add"), [scaled, coefficient], dtype)
-    elif equation.name == "select_n" and len(views) != 3:
-        raise Unsupported("does not choose between two values")
+    elif equation.name == "select_n" and (len(views) != 3 or operands[0].dtype != bool):
+        raise Unsupported("does not choose between two values by a boolean")
+    elif equation.name == "bitcast_convert_type":
+        if operands[0].dtype.itemsize != dtype.itemsize:
+            raise Unsupported("changes the size of the elements")
+        is_wrapping = is_integer(operands[0].dtype) and is_integer(dtype)
+        result = builder.map(ir.Map("convert" if is_wrapping else "bitcast"), views, dtype)
+    elif equation.name == "pow" and operands[1].dtype != dtype:
+        exponent = builder.map(ir.Map("convert"), views[1:], dtype)
+        result = builder.map(ir.Map("pow"), [views[0], exponent], dtype)
     else:
         result = builder.map(_operation(equation), views, dtype)
     return Rows(result, operands[0].axes, dtype)
@@ -123,15 +159,3 @@ def _operation(equation: Equation) -> ir.Map:
         case "square":
             return ir.Map("integer_pow", (2,))
     return ir.Map(equation.name)
-
-
-def _reduce(builder: Builder, equation: Equation, rows: Rows) -> Value:
-    over, kind = tuple(map(int, equation.params["axes"])), _REDUCTIONS[equation.name]
-    of_batch = set(over) & set(rows.axes)
-    if of_batch and (kind != "sum" or of_batch != set(rows.axes)):
-        raise MixesRows
-    columns = builder.reduce(kind, rows.columns, over, rows.dtype)
-    if not of_batch:
-        return Rows(columns, without_axes(rows.axes, over), rows.dtype)
-    node = builder.graph.add(ir.Sum(), [builder.graph.gather(columns)], columns.size, rows.dtype)
-    return total_in_shape(node, columns.shape)

@@ -10,13 +10,18 @@ from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.front.equations import Equation, Var
 from jax_rnn._compiler.front.layouts import LAYOUTS
 from jax_rnn._compiler.front.understood import ELEMENTWISE, IDENTITIES
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.shared import Shared
+
+_INEXACT = 2**53  # From here on, a float64 may not hold an integer.
 
 
 def constant(var: Var) -> Shared:
     """A value that the jaxpr holds."""
     is_real = var.is_literal and not jnp.iscomplexobj(var.value)
     literal = float(var.value) if is_real else None
+    if literal is not None and is_integer(var.aval.dtype) and abs(literal) >= _INEXACT:
+        literal = None
     return Shared(var.aval.shape, var.aval.dtype, lambda: jnp.asarray(var.value), literal=literal)
 
 
@@ -53,11 +58,14 @@ def apply(equation: Equation, values: Sequence[Shared]) -> list[Shared]:
 def _literal(equation: Equation, values: Sequence[Shared], dtype: np.dtype) -> float | None:
     """The number that the result holds everywhere, if that is known."""
     keeps_numbers = equation.name in LAYOUTS or equation.name == "convert_element_type"
-    is_real = jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_
     literals = {value.literal for value in values}
-    if not keeps_numbers or not is_real or len(literals) != 1 or None in literals:
+    if not keeps_numbers or len(literals) != 1 or (literal := values[0].literal) is None:
         return None
-    return float(np.asarray(values[0].literal).astype(dtype))
+    if is_integer(dtype):
+        fits = literal.is_integer() and np.iinfo(dtype).min <= literal <= np.iinfo(dtype).max
+        return literal + 0.0 if fits and abs(literal) < _INEXACT else None
+    is_real = jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_
+    return float(np.asarray(literal).astype(dtype)) if is_real else None
 
 
 def uniform_axes(equation: Equation, of_inputs: Sequence[frozenset[int]]) -> frozenset[int]:
@@ -68,6 +76,11 @@ def uniform_axes(equation: Equation, of_inputs: Sequence[frozenset[int]]) -> fro
         shape = equation.inputs[index].aval.shape
         return not shape or shape[axis] == 1 or axis in of_inputs[index]
 
+    if equation.name == "iota":
+        return everywhere - {equation.params["dimension"]}
+    if equation.name == "transpose":
+        order = enumerate(equation.params["permutation"])
+        return frozenset(place for place, axis in order if repeats(0, axis))
     if equation.name == "broadcast_in_dim":
         places = enumerate(equation.params["broadcast_dimensions"])
         return everywhere - {int(place) for axis, place in places if not repeats(0, axis)}
@@ -83,7 +96,9 @@ def _is_linear(name: str, values: Sequence[Shared]) -> bool:
         return sum(totals) == 1
     if name == "div":
         return totals == [True, False]
-    if name == "select_n" and not totals[0]:
+    if name in ("dynamic_slice", "dynamic_update_slice", "scatter-add"):  # Of a sliced weight.
+        values = [value for value in values if not is_integer(value.dtype)]
+    elif name == "select_n" and not totals[0]:
         values = values[1:]
     elif name not in (*LAYOUTS, "add", "add_any", "sub", "neg", "reduce_sum"):
         return False

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,27 @@ import jax.numpy as jnp
 from jax_rnn._base import compat
 from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Target, Unsupported
-from jax_rnn._compiler.front import equations, rules, shared_rules, understood
+from jax_rnn._compiler.front import (
+    equations,
+    obstacles,
+    opaque,
+    reductions,
+    rules,
+    shared_rules,
+    understood,
+)
 from jax_rnn._compiler.front.equations import Equation, Var, free_vars, needed_for
+from jax_rnn._compiler.front.obstacles import Obstacle
 from jax_rnn._compiler.front.rows import Axes, Builder, Rows, Value
 from jax_rnn._compiler.ir.nodes import Input
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.shared import Shared
 
 # A matrix that only the outputs need, and that is larger than this, is left to XLA: the interpreter
 # would hold a copy of it and of its gradient for each thread.
 _MOST_OUTPUT_WEIGHTS = 2**20
+# XLA does these well on all steps at once, so only the carry's own path has them in the loop.
+_BETTER_OUTSIDE = {*opaque.NAMES, *reductions.CUMULATIVE, "custom_linear_solve"}
 
 
 class _Level(enum.IntEnum):
@@ -44,6 +56,10 @@ class Split:
     axes: dict[Var, Axes]  # Where all but the weights have their batch axes.
     uniform: dict[Var, frozenset[int]]  # The axes along which constants repeat.
     timed: set[Var]  # All that differs from step to step.
+
+
+class _FollowsFailure(Unsupported):
+    """The obstacle is an earlier one."""
 
 
 class _Sorter:
@@ -97,12 +113,47 @@ class _Sorter:
         if level == _Level.CONSTANT:
             of_inputs = [self.uniform.get(var, frozenset()) for var in equation.inputs]
             self.uniform[equation.outputs[0]] = shared_rules.uniform_axes(equation, of_inputs)
-        elif level == _Level.CARRY or not any(map(self._is_opaque, equation.inputs)):
+        elif level == _Level.CARRY or self._may_follow_inputs(equation):
             try:
                 self._try_on_rows(equation)
             except Unsupported as error:
                 self.failures[equation] = error
         self.equations.append(equation)
+
+    def _may_follow_inputs(self, equation: Equation) -> bool:
+        """Work on integers, such as an embedding or a draw's bits, is left to XLA."""
+        types = [var.aval.dtype for var in (*equation.inputs, *equation.outputs)]
+        is_for_xla = equation.name in _BETTER_OUTSIDE or any(map(is_integer, types))
+        return not is_for_xla and not any(map(self._is_opaque, equation.inputs))
+
+    def obstacles_among(self, path: Sequence[Equation]) -> dict[Equation, Unsupported]:
+        """Tries the equations again, past each that fails. The sorter is spoiled by it."""
+        found, lost = {}, set()
+        for equation in path:
+            if equation in self.on_rows:
+                continue
+            try:
+                self._try_on_rows(equation)
+            except Unsupported as error:
+                if lost.isdisjoint(equation.inputs) and not isinstance(error, _FollowsFailure):
+                    found[equation] = error
+                lost.update(var for var in equation.outputs if not self._guess(var))
+        return found
+
+    def _guess(self, var: Var) -> bool:
+        """Takes a result that was not reached for rows, if it starts as they do, or else shared."""
+        shape, rows = (
+            var.aval.shape,
+            dict(zip(self.row_axes, self.builder.batch_shape, strict=True)),
+        )
+        if not all(shape[axis : axis + 1] == (size,) for axis, size in rows.items()):
+            self.values[var] = Shared(shape, var.aval.dtype, leaf=var)
+            return not set(rows.values()) & set(shape)
+        try:
+            self.values[var] = self._input(var, self.row_axes)
+        except Unsupported:
+            return False
+        return True
 
     def _may_learn(self, equation: Equation) -> bool:
         return any(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in self._arrays(equation))
@@ -113,7 +164,7 @@ class _Sorter:
 
     def _try_on_rows(self, equation: Equation) -> None:
         if any(self.level(v) == _Level.CARRY and self._is_opaque(v) for v in equation.inputs):
-            raise Unsupported("it follows an operation that cannot be compiled")
+            raise _FollowsFailure("it follows an operation that cannot be compiled")
         # A kernel's operands all vary alike, and a rule holds only for the types that it was given.
         varying = {compat.varying_axes(var.aval) for var in self._arrays(equation)}
         if equation.has_rule and varying - {self.varying}:
@@ -143,7 +194,7 @@ class _Sorter:
 
 def split(
     steps: Sequence[Equation],
-    carry: Sequence[Var],
+    carry: Mapping[Var, str],
     inputs: Sequence[Var],
     unbatched: Sequence[Var],
     new_carry: Sequence[Var],
@@ -154,15 +205,17 @@ def split(
     """Raises `Unsupported` if the carry's own path cannot be compiled.
 
     `carry` and `inputs` have the batch axes first. `unbatched` also change from step to step.
+    `carry` also has each leaf's name for messages.
     """
     varying = (compat.varying_axes(var.aval) for var in (*carry, *free_vars(steps)))
     sorter = _Sorter(batch_shape, target, frozenset().union(*varying))
     sorter.levels.update(dict.fromkeys(unbatched, _Level.INPUT))
-    for var in carry:
+    found = []
+    for var, name in carry.items():
         try:
             sorter.add_input(var, _Level.CARRY)
         except Unsupported as error:
-            raise error.about("a part of the carry") from None
+            found.append(Obstacle(error.about(name)))
     for var in inputs:
         with contextlib.suppress(Unsupported):  # Then XLA works on it first.
             sorter.add_input(var, _Level.INPUT)
@@ -172,18 +225,25 @@ def split(
     everything = sorter.equations
     dependent = [e for e in everything if sorter.level(e.outputs[0]) == _Level.CARRY]
     recurrent = needed_for(dependent, new_carry)
-    for equation in recurrent:
-        if equation in sorter.failures:
-            raise sorter.failures[equation]
-    for var in new_carry:
+    if found or not sorter.failures.keys().isdisjoint(recurrent):
+        paths = [set(needed_for(recurrent, [var])) for var in new_carry]
+        for equation, error in sorter.obstacles_among(recurrent).items():
+            names = [n for n, path in zip(carry.values(), paths, strict=True) if equation in path]
+            found.append(Obstacle(error, equation, names))
+        failures = (sorter.failures[e] for e in recurrent if e in sorter.failures)
+        raise obstacles.refusal(found or [Obstacle(next(failures))])
+    for var, name in zip(new_carry, carry.values(), strict=True):
         try:
             sorter.builder.as_rows(sorter.read(var), sorter.row_axes)
         except Unsupported as error:
-            raise error.about("the new carry") from None
+            raise error.about(f"the new {name}") from None
 
     def stays_in_loop(equation: Equation) -> bool:
-        is_light = all(var.aval.size <= _MOST_OUTPUT_WEIGHTS for var in equation.inputs[1:])
-        return equation in sorter.on_rows and (equation.name != "dot_general" or is_light)
+        weights = {"dot_general": equation.inputs[1:], "gather": equation.inputs[:1]}
+        is_light = all(v.aval.size <= _MOST_OUTPUT_WEIGHTS for v in weights.get(equation.name, []))
+        writes_by_data = equation.name.startswith("scatter") and not equation.indices
+        is_for_xla = equation.name in _BETTER_OUTSIDE or writes_by_data
+        return equation in sorter.on_rows and is_light and not is_for_xla
 
     made = [*carry, *(var for equation in recurrent for var in equation.outputs)]
     for_outputs = needed_for(dependent, outputs, given=made)

@@ -1,8 +1,9 @@
 """A loop's step in parts: XLA's work on both sides, and the core that a kernel runs."""
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,13 @@ from jax_rnn._base.tracing import nested_equations
 from jax_rnn._base.types import PyTree
 from jax_rnn._checks.arrays import is_float
 from jax_rnn._compiler.emitter import MOST_COLUMNS, MOST_NODES, Target, Unsupported
-from jax_rnn._compiler.front import equations
+from jax_rnn._compiler.front import complex_pairs, counters, equations
 from jax_rnn._compiler.front.arrays import Layout, Timed
 from jax_rnn._compiler.front.core import Core
 from jax_rnn._compiler.front.equations import Equation, Var, free_vars
+from jax_rnn._compiler.front.expanding import Step, expanded
 from jax_rnn._compiler.front.split import split
+from jax_rnn._compiler.ir.nodes import PackedProduct
 from jax_rnn._engine import loop as loops
 from jax_rnn._engine.loop import Arrays, Loop
 from jax_rnn._engine.time import guarded_step, move_axis, padded
@@ -36,23 +39,37 @@ class SplitStep:
 
     def __init__(self, loop: Loop, arrays: Arrays, target: Target, *, skips: bool) -> None:
         self.skips, self._loop, settings = skips, loop, loop.settings
-        steps, self._arguments, (new_carry, self._outputs) = _traced(loop, arrays, skips)
-        timed = self._arguments.steps
-        self._carry, self._new_carry = map(jax.tree.leaves, (self._arguments.carry, new_carry))
+        step, self._arguments, self._outputs = _traced(loop, arrays, target, skips)
         if settings.implementation is None:
-            varying = [*self._carry, *jax.tree.leaves(timed)]
-            _check_quick_to_compile(steps, varying, math.prod(settings.batch_shape))
+            _check_quick_to_compile(step, math.prod(settings.batch_shape))
+        try:
+            self._split(step, target, lambda var: not target.accepts(var.aval.dtype))
+        except Unsupported:  # Noise may be drawn from a counter, or from an untyped key.
+            moved = len(self._counters.old)
+            if len(counters.find(step.equations, *_carries(step), lambda _: True).old) == moved:
+                raise
+            self._split(step, target, lambda _: True)
+        self.layout = Layout(settings.batch_shape, settings.time_major, self._parts.axes)
+
+    def _split(self, step: Step, target: Target, should_run_ahead: Callable[[Var], bool]) -> None:
+        carry, new_carry = _carries(step)
+        self._counters = counters.find(step.equations, carry, new_carry, should_run_ahead)
+        stays = [var not in self._counters.old for var in carry]
+        if not any(stays):
+            raise Unsupported("the carry holds nothing but keys and counters")
+        self._carry = list(itertools.compress(carry, stays))
+        self._new_carry = list(itertools.compress(new_carry, stays))
+        timed, names = self._arguments.steps, _names_of_leaves(self._arguments.carry)
         self._parts = split(
-            steps,
-            carry=self._carry,
-            inputs=jax.tree.leaves(timed._replace(time=None)),
+            step.equations,
+            carry={var: names[var] for var in self._carry},
+            inputs=[*jax.tree.leaves(timed._replace(time=None)), *self._counters.old],
             unbatched=jax.tree.leaves(timed.time),
             new_carry=self._new_carry,
             outputs=jax.tree.leaves(self._outputs),
-            batch_shape=settings.batch_shape,
+            batch_shape=self._loop.settings.batch_shape,
             target=target,
         )
-        self.layout = Layout(settings.batch_shape, settings.time_major, self._parts.axes)
 
     @property
     def outputs_come_from_the_core(self) -> bool:
@@ -105,38 +122,53 @@ class SplitStep:
         return free_vars(self._parts.after, jax.tree.leaves(self._outputs))
 
     def before(self, arrays: Arrays) -> tuple[PerOperand, dict[Var, jax.Array], Timed]:
-        """The core's operands, in memory order, and the constants and steps that `after` needs."""
+        """The core's operands, in memory order, and the constants and steps that `after` needs.
+
+        Among those constants are the final values of the leaves that ran ahead.
+        """
         parts, layout, variables = self._parts, self.layout, self._arguments
         untimed = ((each.constants, each.rules) for each in (variables, arrays))
         read = equations.run(parts.once, dict(zip(*map(jax.tree.leaves, untimed), strict=True)))
         outside = free_vars([*parts.before, *parts.after], jax.tree.leaves(self._outputs))
+        outside += self._counters.operands
         constants = {var: read(var) for var in outside if var not in parts.timed}
 
-        steps = arrays.steps
+        steps, settings = arrays.steps, self._loop.settings
         if self.skips and steps.real is not None:
-            if parts.before:  # The kernel itself never reads a skipped step.
+            if parts.before or self._counters.old:  # The kernel itself never reads a skipped step.
                 steps = steps._replace(
                     inputs=padded(steps.inputs, steps.real, arrays.rules.shown_inputs)
                 )
             steps = steps._replace(real=None)
-        axis = len(self._loop.settings.batch_shape)
+        axis, length = len(settings.batch_shape), loops.length(self._loop, arrays.steps)
         pairs = zip(jax.tree.leaves(variables.steps), jax.tree.leaves(steps), strict=True)
         timed = {var: (array, axis) for var, array in pairs}
+        leaves = map(jax.tree.leaves, (variables.carry, complex_pairs.as_pairs(arrays.carry)))
+        first = dict(zip(*leaves, strict=True))
+        finals, counted = self._counters.run(
+            [first[var] for var in self._counters.old],
+            constants,
+            timed,
+            arrays.steps.real if self.skips else None,
+            length=length,
+            reverse=settings.reverse,
+        )
+        timed |= counted
         made = {var for equation in parts.before for var in equation.outputs}
         wanted = [var for var in dict.fromkeys([*parts.streams, *self._late_vars()]) if var in made]
         timed |= layout.over_time(parts.before, constants, timed, wanted)
 
-        pairs = zip(self._carry, jax.tree.leaves(arrays.carry), strict=True)
-        carry = [_as_float(layout.flat(var, array)) for var, array in pairs]
+        carry = [_as_float(layout.flat(var, first[var])) for var in self._carry]
         weights = [_without_repeats(read(var), parts.uniform.get(var, ())) for var in parts.weights]
         streams = [layout.flat(var, *timed[var]) for var in parts.streams]
         operands = PerOperand(
             weights
             or [jnp.zeros(())],  # A kernel needs one array of each, to learn its sizes from.
-            streams or [layout.zeros(carry[0], loops.length(self._loop, arrays.steps))],
+            streams or [layout.zeros(carry[0], length)],
             carry,
             [layout.flat(var, read(var)) for var in parts.fixed],
         )
+        constants |= dict(zip(self._counters.old, finals, strict=True))
         return vary_like(operands, operands, arrays.steps), constants, timed
 
     def after(
@@ -154,9 +186,11 @@ class SplitStep:
         missing = [var for var in jax.tree.leaves(self._outputs) if var not in timed]
         timed |= layout.over_time(parts.after, constants, timed, missing)
         axis = len(self._loop.settings.batch_shape)
-        finals = dict(zip(self._carry, final, strict=True))
+        finals = constants | {
+            v: layout.shaped(v, a) for v, a in zip(self._carry, final, strict=True)
+        }
         return (
-            jax.tree.map(lambda var: layout.shaped(var, finals[var]), self._arguments.carry),
+            complex_pairs.as_complex(jax.tree.map(finals.__getitem__, self._arguments.carry)),
             jax.tree.map(lambda var: move_axis(*timed[var], axis), self._outputs),
         )
 
@@ -170,7 +204,8 @@ class SplitStep:
     def bytes_held(self) -> int:
         """What XLA's work holds for each step: all that crosses an edge, and two of the widest."""
         parts, ends = self._parts, self._ends()
-        crossing = {*parts.streams, *parts.results, *self._late_vars()} & parts.timed
+        crossing = {*parts.streams, *parts.results, *self._late_vars(), *self._counters.old}
+        crossing &= parts.timed
         sizes = [0]
         for equation in (*parts.before, *parts.after):
             sizes.append(_size_in_bytes(set(equation.outputs) - ends - crossing))
@@ -179,34 +214,50 @@ class SplitStep:
         return _size_in_bytes(crossing - ends) + 2 * max(sizes)
 
 
-def _traced(loop: Loop, arrays: Arrays, skips: bool) -> tuple[list[Equation], Arrays, PyTree]:
-    """The step's equations, and the trees of the variables of its arguments and its results."""
+def _traced(loop: Loop, arrays: Arrays, target: Target, skips: bool) -> tuple[Step, Arrays, PyTree]:
+    """The step, and the trees of the variables of its arguments and of its outputs.
 
-    def step(arrays: Arrays) -> PyTree:
-        return guarded_step(functools.partial(loop.cell, arrays.constants), *arrays[1:])
+    A complex leaf of the carry is a pair of variables.
+    """
+
+    def one_step(arrays: Arrays) -> PyTree:
+        cell = functools.partial(loop.cell, arrays.constants)
+        carry, y = guarded_step(cell, complex_pairs.as_complex(arrays.carry), *arrays[2:])
+        return complex_pairs.as_pairs(carry), y
+
+    def in_parts(aval: PyTree) -> PyTree:
+        if not complex_pairs.is_complex(aval):
+            return aval
+        return complex_pairs.Pair(*[aval.update(dtype=jnp.finfo(aval.dtype).dtype)] * 2)
 
     steps = arrays.steps._replace(real=None) if skips else arrays.steps
-    one_step = functools.partial(type_without_axis, axis=len(loop.settings.batch_shape))
-    types = jax.tree.map(jax.typeof, arrays)._replace(steps=jax.tree.map(one_step, steps))
-    closed, result_types = jax.make_jaxpr(step, return_shape=True)(types)
-    arguments = list(map(Var, closed.in_avals))
-    flat, results = equations.without_repeats(
-        *equations.flatten(closed, arguments, keep_rules=True)
-    )
-    return (
-        flat,
-        jax.tree.unflatten(jax.tree.structure(types), arguments),
-        jax.tree.unflatten(jax.tree.structure(result_types), results),
-    )
+    at_a_step = functools.partial(type_without_axis, axis=len(loop.settings.batch_shape))
+    types = jax.tree.map(jax.typeof, arrays)._replace(steps=jax.tree.map(at_a_step, steps))
+    types = types._replace(carry=jax.tree.map(in_parts, types.carry))
+    closed, result_types = jax.make_jaxpr(one_step, return_shape=True)(types)
+    variables, keep_packed = list(map(Var, closed.in_avals)), PackedProduct in target.extras
+    arguments = jax.tree.unflatten(jax.tree.structure(types), variables)
+    flat, results = equations.flatten(closed, variables, keep_rules=True, keep_packed=keep_packed)
+    carry, timed = jax.tree.leaves(arguments.carry), jax.tree.leaves(arguments.steps)
+    step = expanded(Step(flat, carry, timed, results), keep_packed=keep_packed)
+    flat, results = equations.without_repeats(step.equations, step.results)
+    _, outputs = jax.tree.unflatten(jax.tree.structure(result_types), results)
+    return Step(flat, carry, timed, results), arguments, outputs
 
 
-def _check_quick_to_compile(steps: list[Equation], timed: list[Var], rows: int) -> None:
+def _carries(step: Step) -> tuple[list[Var], list[Var]]:
+    return step.carry, step.results[: len(step.carry)]
+
+
+def _names_of_leaves(carry: PyTree) -> dict[Var, str]:
+    leaves = jax.tree.leaves_with_path(carry)
+    return {var: f"`carry{jax.tree_util.keystr(path)}`" for path, var in leaves}
+
+
+def _check_quick_to_compile(step: Step, rows: int) -> None:
     """Following the rows takes time for each column. XLA takes as long at any width."""
-    reached, widths = set(timed), []
-    for equation in steps:
-        if not reached.isdisjoint(equation.inputs):
-            reached.update(equation.outputs)
-            widths.append(sum(var.aval.size for var in equation.outputs) // rows)
+    reached = equations.reached_by(step.equations, [*step.carry, *step.timed])
+    widths = [sum(var.aval.size for var in equation.outputs) // rows for equation in reached]
     if len(widths) > MOST_NODES:
         raise Unsupported(f"the step has more than {MOST_NODES} operations")
     columns = sum(width for width in widths if width <= MOST_COLUMNS)  # Others are never followed.
@@ -219,7 +270,7 @@ def _size_in_bytes(variables: Iterable[Var]) -> int:
 
 
 def _as_float(array: jax.Array) -> jax.Array:
-    """What a kernel computes must have tangents."""
+    """A kernel takes and gives booleans as floats."""
     return array.astype(np.float32) if array.dtype == bool else array
 
 

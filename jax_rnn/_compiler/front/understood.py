@@ -34,6 +34,11 @@ def _is_not_an_algorithm(precision: object) -> bool:
     return all(side is None or isinstance(side, lax.Precision) for side in sides)
 
 
+def _is_a_plain_mode(mode: Any) -> bool:
+    """It says what becomes of an index that is out of range."""
+    return mode.name in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
+
+
 def _each(primitives: str, parameters: str = "", **judges: _Judge) -> dict[str, dict[str, _Judge]]:
     return dict.fromkeys(primitives.split(), dict.fromkeys(parameters.split(), _any_value) | judges)
 
@@ -42,12 +47,14 @@ ELEMENTWISE = {
     **_each(
         """abs acos acosh add add_any and asin asinh atan atan2 atanh ceil clamp cosh div eq erf
         erf_inv erfc floor ge gt is_finite le lgamma lt max min ne neg not one_minus_square or pow
-        rem select_n sign sinh square sub xor"""
+        rem select_n sign sinh square sub xor
+        clz population_count shift_left shift_right_arithmetic shift_right_logical"""
     ),
     **_each(
         "cbrt cos exp exp2 expm1 log log1p log2 logistic rsqrt sin sqrt tan tanh",
         accuracy=_is_not_a_tolerance,
     ),
+    **_each("bitcast_convert_type", "new_dtype"),
     **_each("convert_element_type", "new_dtype weak_type"),
     **_each("integer_pow", "y"),
     **_each("mul", out_dtype=_is_none),
@@ -65,12 +72,14 @@ IDENTITIES = {
     **_each("sharding_constraint", "context_mesh layout unconstrained_dims"),
 }
 
-_INDEXING = "dimension_numbers indices_are_sorted unique_indices mode"  # Indices must be in bounds.
+_INDEXING = "dimension_numbers indices_are_sorted unique_indices"
 
 PARAMETERS: Mapping[str, Mapping[str, _Judge]] = {
     **ELEMENTWISE,
     **IDENTITIES,
     **_each("reduce_and reduce_max reduce_min reduce_or reduce_sum", "axes"),
+    **_each("argmax argmin", "axes index_dtype"),
+    **_each("cummax cummin cumprod cumsum", "axis reverse"),
     **_each("broadcast_in_dim", "shape broadcast_dimensions"),
     **_each("concatenate", "dimension"),
     **_each("pad", "padding_config"),
@@ -83,9 +92,9 @@ PARAMETERS: Mapping[str, Mapping[str, _Judge]] = {
     **_each("transpose", "permutation"),
     **_each("dynamic_slice", "slice_sizes"),
     **_each("dynamic_update_slice"),
-    **_each("gather", f"{_INDEXING} slice_sizes fill_value"),
-    **_each("scatter", f"{_INDEXING} update_consts", update_jaxpr=_is_none),
-    **_each("scatter-add", f"{_INDEXING} update_consts update_jaxpr"),
+    **_each("gather", f"{_INDEXING} slice_sizes fill_value", mode=_is_a_plain_mode),
+    **_each("scatter", f"{_INDEXING} update_consts", mode=_is_a_plain_mode, update_jaxpr=_is_none),
+    **_each("scatter-add", f"{_INDEXING} update_consts update_jaxpr", mode=_is_a_plain_mode),
     **_each(
         "dot_general", "dimension_numbers preferred_element_type", precision=_is_not_an_algorithm
     ),

@@ -1,6 +1,7 @@
 """What each node means, in plain JAX. The hoisted scan runs on it, and tests hold passes to it."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rnn._base.sharding import laid_out_as, with_rows_placed_like
+from jax_rnn._base.sharding import explicit_axes, laid_out_as, vary_like, with_rows_placed_like
 from jax_rnn._base.types import PyTree, Shape
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir import strides
 from jax_rnn._compiler.ir.nodes import Node, Ref
-from jax_rnn._compiler.ir.operations import OPERATIONS
+from jax_rnn._compiler.ir.operations import OPERATIONS, is_integer
 from jax_rnn._compiler.ir.program import needed_for
 from jax_rnn._compiler.ir.shared import Shared
 
@@ -45,6 +46,9 @@ class Values:
     def total(self, node: Node) -> jax.Array:
         """A node that adds up over all steps and rows."""
         inputs = list(map(self.full, node.inputs))
+        if isinstance(node.op, ir.SumByIndex | ir.OpaqueSum):
+            total = functools.partial(_total_of_rows, node.op, node.width)
+            return laid_out_as(total, inputs[0], ())(*inputs)
         if not isinstance(outer := node.op, ir.Outer):
             return inputs[0].sum((0, 1))
 
@@ -73,10 +77,17 @@ class Values:
         arrays = list(map(self._read, node.inputs))
         leading = max((array.shape[:-1] for array in arrays), key=len, default=())
         pairs = zip(arrays, node.inputs, strict=True)
+        if isinstance(node.op, ir.Take | ir.Put) and arrays[0].ndim == 1 < len(leading) + 1:
+            # Indices that all rows share stay one vector.
+            others = [self._spread(array, leading, ref.width) for array, ref in list(pairs)[1:]]
+            return _for_each_row(functools.partial(_indexed, node.op, arrays[0]), others)
         arrays = [self._spread(array, leading, ref.width) for array, ref in pairs]
         match node.op:
             case ir.Number(value=value):
-                return jnp.full(1, value, node.dtype)
+                number = node.dtype.type(int(value)) if is_integer(node.dtype) else value
+                return jnp.full(1, number, node.dtype)
+            case ir.Map("bitcast"):
+                return lax.bitcast_convert_type(arrays[0], node.dtype)
             case ir.Vector(value):
                 return self._shared(value)
             case ir.Map(name, integers):
@@ -86,9 +97,29 @@ class Values:
             case ir.Permute(columns=columns):
                 return _permuted(arrays[0], columns)
             case ir.Reduce(kind):
-                return _REDUCERS[kind](arrays[0].reshape(*leading, node.width, -1), axis=-1)
+                parts = arrays[0].reshape(*leading, node.width, -1)
+                return _REDUCERS[kind](parts, axis=-1).astype(node.dtype)
             case ir.Fold(kind):
-                return _REDUCERS[kind](arrays[0].reshape(*leading, -1, node.width), axis=-2)
+                parts = arrays[0].reshape(*leading, -1, node.width)
+                return _REDUCERS[kind](parts, axis=-2).astype(node.dtype)
+            case ir.ArgReduce(kind):
+                parts = arrays[0].reshape(*leading, node.width, -1)
+                find = lax.argmax if kind == "max" else lax.argmin
+                return find(parts, parts.ndim - 1, node.dtype)
+            case ir.RunningSum(length, reverse):
+                parts = arrays[0].reshape(*leading, -1, length)
+                return lax.cumsum(parts, parts.ndim - 1, reverse).reshape(*leading, -1)
+            case ir.Take() | ir.Put():
+                return _for_each_row(functools.partial(_indexed, node.op), arrays)
+            case ir.Lookup(size, table):
+                look_up = functools.partial(_indexed, ir.Take(size))
+                return _for_each_row(lambda indices: look_up(indices, self._shared(table)), arrays)
+            case ir.PackedProduct(place, matrices, vectors):
+                return place.times(arrays[0], self._shared(matrices), self._shared(vectors))
+            case ir.Opaque(_, function, shared):
+                return _for_each_row(
+                    functools.partial(function, *map(self._shared, shared)), arrays
+                )
             case ir.Product(matrix, precision):
                 return _product(arrays[0], self._shared(matrix.upright), precision, node.dtype)
         raise LookupError(f"{node.op} has no value at a step, and was not given one")
@@ -98,6 +129,32 @@ def _columns(array: jax.Array, start: int, stop: int) -> jax.Array:
     if stop - start == array.shape[-1]:
         return array
     return lax.slice_in_dim(array, start, stop, axis=array.ndim - 1)
+
+
+def _for_each_row(function: Callable[..., jax.Array], arrays: list[jax.Array]) -> jax.Array:
+    for _ in arrays[0].shape[:-1]:
+        function = jax.vmap(function)
+    return laid_out_as(function, arrays[0], explicit_axes(arrays[0])[:-1])(*arrays)
+
+
+def _indexed(op: ir.Take | ir.Put, indices: jax.Array, *vectors: jax.Array) -> jax.Array:
+    """For one row. In `lax`, an index below zero does not count from the end."""
+    indices, *vectors = vary_like([indices, *vectors], indices, vectors)
+    entries = [vector.reshape(-1, op.size) for vector in vectors]
+    if isinstance(op, ir.Take):
+        taken = lax.GatherDimensionNumbers((1,), (0,), (0,))
+        return lax.gather(entries[0], indices[:, None], taken, (1, op.size), mode="clip").ravel()
+    put, written = lax.scatter_add if op.adds else lax.scatter, entries[0]
+    numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+    return put(entries[1], indices[:, None], written, numbers, mode="drop").ravel()
+
+
+def _total_of_rows(op: ir.SumByIndex | ir.OpaqueSum, width: int, *arrays: jax.Array) -> jax.Array:
+    if isinstance(op, ir.OpaqueSum):
+        pairs = zip(arrays, op.shapes, strict=True)
+        return op.function(*(array.reshape(-1, *shape) for array, shape in pairs))
+    indices, entries = (array.ravel() for array in arrays)
+    return _indexed(ir.Put(op.size, adds=True), indices, entries, jnp.zeros(width, entries.dtype))
 
 
 def _permuted(array: jax.Array, columns: np.ndarray) -> jax.Array:

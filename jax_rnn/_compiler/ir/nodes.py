@@ -1,11 +1,12 @@
 """The nodes: each is a vector for one row and one step. None knows how many rows there are."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Literal, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from jax_rnn._base.types import Shape
 from jax_rnn._compiler.ir.shared import Matrix, Shared
 
 Reduction: TypeAlias = Literal["sum", "max", "min"]
@@ -21,7 +22,7 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Number:
-    """One number."""
+    """One number. An integer is one that a float64 holds exactly."""
 
     text: str  # As numbers, -0.0 would equal 0.0, and NaN nothing.
 
@@ -45,7 +46,7 @@ class Vector:
 
 @dataclasses.dataclass(frozen=True)
 class Map:
-    """One of `OPERATIONS`, column by column."""
+    """One of `OPERATIONS`, column by column. On integers it wraps, divides and shifts as XLA."""
 
     name: str
     integers: tuple[int, ...] = ()  # An exponent, or numbers of bits.
@@ -108,10 +109,104 @@ class Outer:
     precision: Hashable
 
 
-Total: TypeAlias = Sum | Outer  # No node reads one.
+# An emitter is given the rest only if it lists them in `Target.extras`.
+
+
+@dataclasses.dataclass(frozen=True)
+class ArgReduce:
+    """Cuts its floats as `Reduce` does, and finds in each part the first NaN, or else extreme."""
+
+    kind: Literal["max", "min"]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningSum:
+    """The cumulative sums within each `length` of its floats."""
+
+    length: int
+    reverse: bool
+
+
+# The next four cut an array into *entries* of `size` columns. Their first input is int32 indices.
+
+
+@dataclasses.dataclass(frozen=True)
+class Take:
+    """Its second input's entry for each index. One that is out of range takes the nearest."""
+
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """The same, from a vector that all rows share."""
+
+    size: int
+    table: Shared
+
+
+@dataclasses.dataclass(frozen=True)
+class Put:
+    """Its third input, with the second's entries written at the indices that are in range."""
+
+    size: int
+    adds: bool  # Whether they are added to what is there.
+
+
+@dataclasses.dataclass(frozen=True)
+class SumByIndex:
+    """A total: its second input's entries, each added at its index if that is in range."""
+
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedProduct:
+    """The product with a matrix that `jax_rnn.pack` laid out, which is read where it lies."""
+
+    place: Any  # A `PackedPlace`: where the matrix is in these two.
+    matrices: Shared
+    vectors: Shared
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """An operation of JAX's that treats rows alike, and that only XLA can run."""
+
+    name: str
+    function: Callable[..., Any]  # From `shared` and from one row's vectors, to a vector.
+    shared: tuple[Shared, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class OpaqueSum:
+    """A total that only XLA can form, such as the gradient of a convolution's kernel."""
+
+    name: str
+    function: Callable[..., Any]  # From `[rows, *shape]` arrays, to a vector.
+    shapes: tuple[Shape, ...]
+
+
+Total: TypeAlias = Sum | Outer | SumByIndex | OpaqueSum  # No node reads one.
+Costly: TypeAlias = Product | PackedProduct | Opaque  # Saved for a gradient, and never repeated.
 Op: TypeAlias = (
-    Input | Number | Vector | Map | Join | Permute | Reduce | Fold | Product | Sum | Outer
-)
+    Input | Number | Vector | Map | Join | Permute | Reduce | Fold | ArgReduce | RunningSum
+    | Take | Lookup | Put | Costly | Total
+)  # fmt: skip
+
+
+def shared_values(op: Op) -> tuple[Shared, ...]:
+    """What an operation reads beside its inputs."""
+    match op:
+        case Vector(value) | Lookup(_, value):
+            return (value,)
+        case Product(matrix):
+            return (matrix.upright,)
+        case PackedProduct(_, matrices, vectors):
+            return matrices, vectors
+        case Opaque(shared=shared):
+            return shared
+    return ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

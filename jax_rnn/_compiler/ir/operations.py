@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -15,6 +16,11 @@ class Operation(NamedTuple):
     arity: int
     function: Callable[..., jax.Array]
     gives_booleans: bool = False
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    """Whether it is a type of integers that fill whole bytes."""
+    return isinstance(dtype, np.dtype) and dtype.kind in "iu"
 
 
 def _of_lax(arity: int, names: str, *, gives_booleans: bool = False) -> dict[str, Operation]:
@@ -33,10 +39,13 @@ OPERATIONS = {
         tan tanh""",
     ),
     **_of_lax(2, "add atan2 div max min mul pow rem sub"),
+    **_of_lax(1, "clz population_count"),
+    **_of_lax(2, "shift_left shift_right_arithmetic shift_right_logical"),
     **_of_lax(3, "clamp select_n"),
     **_of_lax(1, "is_finite", gives_booleans=True),
     **_of_lax(2, "eq ge gt le lt ne", gives_booleans=True),
     "and": Operation(2, lax.bitwise_and),
+    "bitcast": Operation(1, lambda array: array),  # Its bits, read in the node's type.
     "convert": Operation(1, lambda array: array),  # To the node's type.
     "log2": Operation(1, jnp.log2),
     "not": Operation(1, lax.bitwise_not),

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.nodes import Node, Ref
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.program import Sweep
 from jax_rnn._compiler.ir.shared import Shared, leaves_of
 
-_SHORT_TYPES = {"float": "f", "bfloat": "bf"}
+_SHORT_TYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
 
 
 def listing(sweep: Sweep, sections: Mapping[str, Iterable[Node]] | None = None) -> str:
@@ -50,7 +51,7 @@ def _name_of_leaf(node: Node) -> str | None:
         case ir.Input(kind, number):
             return f"{kind}{number}"
         case ir.Number(value=value):
-            return f"{value:.7g}"
+            return f"{value:.0f}" if is_integer(node.dtype) else f"{value:.7g}"
         case ir.Vector(value):
             return _sources(value)
     return None
@@ -71,11 +72,17 @@ def _expression(node: Node, inputs: list[str]) -> str:
                 f"{text} x{ref.width}" if ref.repeated else text
                 for text, ref in zip(inputs, node.inputs, strict=True)
             ]
-        case ir.Reduce(kind) | ir.Fold(kind):
+        case ir.Reduce(kind) | ir.Fold(kind) | ir.ArgReduce(kind):
             name += f"_{kind}"
         case ir.Product(matrix):
             shape = [matrix.depth, matrix.columns]
             if matrix.blocks > 1:
                 shape.insert(0, matrix.blocks)
             inputs = [*inputs, f"{_sources(matrix.value)} as {'x'.join(map(str, shape))}"]
+        case ir.Put(adds=True):
+            name = "add_at"
+        case ir.Opaque(name) | ir.OpaqueSum(name):
+            inputs = [*inputs, *map(_sources, ir.shared_values(node.op))]
+        case ir.Lookup(_, value) | ir.PackedProduct(_, value):
+            inputs = [*inputs, _sources(value)]
     return f"{name}({', '.join(inputs)})"

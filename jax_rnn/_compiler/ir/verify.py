@@ -67,12 +67,38 @@ def _fits_its_inputs(node: Node) -> bool:
             return keeps_type and widths == [node.width]
         case ir.Outer(blocks):
             return len(widths) == 2 and widths[0] * widths[1] == node.width * blocks
+        case ir.ArgReduce():
+            return len(widths) == 1 and widths[0] % node.width == 0 and node.dtype == np.int32
+        case ir.RunningSum(length):
+            return keeps_type and widths == [node.width] and node.width % length == 0
+        case ir.Take() | ir.Lookup() | ir.Put() | ir.SumByIndex():
+            return _fits_its_indices(node.op, node)
+        case ir.PackedProduct(place):
+            return keeps_type and (widths, node.width) == ([place.depth], place.columns)
+        case ir.Opaque() | ir.OpaqueSum():
+            return bool(widths)
+
+
+def _fits_its_indices(op: ir.Take | ir.Lookup | ir.Put | ir.SumByIndex, node: Node) -> bool:
+    indices, *others = node.inputs
+    arrays = [(ref.width, ref.dtype) for ref in others]
+    own, entries = (node.width, node.dtype), (indices.width * op.size, node.dtype)
+    if isinstance(op, ir.Lookup):
+        arrays.append((op.table.shape[0], op.table.dtype))
+    if isinstance(op, ir.Take | ir.Lookup):
+        fits = own == entries and [dtype for _, dtype in arrays] == [node.dtype]
+    else:
+        fits = arrays == ([entries, own] if isinstance(op, ir.Put) else [entries])
+    is_whole = all(width % op.size == 0 for width, _ in (own, *arrays))
+    return fits and is_whole and indices.dtype == np.int32
 
 
 def _is_typed(name: str, node: Node) -> bool:
     types = [ref.dtype for ref in node.inputs]
     if name == "convert":
         return True
+    if name == "bitcast":
+        return types[0].itemsize == node.dtype.itemsize
     if name == "select_n":
         return types == [np.dtype(bool), node.dtype, node.dtype]
     result = np.dtype(bool) if OPERATIONS[name].gives_booleans else types[0]

@@ -39,7 +39,7 @@ def _is_carry(segment: Ref) -> bool:
 
 def _is_lost(segment: Ref) -> bool:
     """Whether it is gone after its step, unless a product is repeated."""
-    return _is_carry(segment) or isinstance(segment.node.op, ir.Product)
+    return _is_carry(segment) or isinstance(segment.node.op, ir.Costly)
 
 
 def _backward_nodes(sweep: Sweep) -> set[Node]:

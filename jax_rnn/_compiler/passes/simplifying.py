@@ -4,7 +4,8 @@ import numpy as np
 
 from jax_rnn._compiler.emitter import Target
 from jax_rnn._compiler.ir import nodes as ir
-from jax_rnn._compiler.ir.nodes import Node
+from jax_rnn._compiler.ir.nodes import Node, Ref
+from jax_rnn._compiler.ir.operations import is_integer
 from jax_rnn._compiler.ir.program import Program
 from jax_rnn._compiler.passes.rewriting import Rewriter, nodes_of, rewritten
 
@@ -12,7 +13,7 @@ _LEAST_DIVISOR, _MOST_DIVISOR = 1e-30, 1e30  # Between these the inverse is a no
 
 
 def simplify(program: Program, target: Target) -> Program:
-    """Squares and divisions by a number become multiplications."""
+    """Squares, powers of integers and divisions by a number become multiplications."""
     return program.map(rewritten(nodes_of(program), _simplify).finish)
 
 
@@ -21,6 +22,13 @@ def _simplify(rewriter: Rewriter, node: Node) -> None:
     match node.op, list(map(rewriter.read, node.inputs)):
         case ir.Map("integer_pow", (2,)), [base]:
             rewriter.replace(node, [graph.map("mul", base, base)])
+        case ir.Map("integer_pow", (exponent,)), [base] if is_integer(node.dtype):
+            one = Ref(graph.add(ir.Number.of(1), [], 1, node.dtype), 0, node.width, repeated=True)
+            power = graph.join([one])
+            for digit in f"{exponent:b}":
+                power = graph.map("mul", power, power)
+                power = graph.map("mul", power, base) if digit == "1" else power
+            rewriter.replace(node, [power])
         case ir.Map("div"), [dividend, divisor] if inverse := _inverse(divisor.node):
             factor = divisor._replace(node=graph.add(inverse, [], 1, node.dtype))
             rewriter.replace(node, [graph.map("mul", dividend, factor)])

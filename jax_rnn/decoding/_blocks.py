@@ -1,0 +1,150 @@
+"""The loop of `greedy` and `sample`: compiled, in blocks of steps so that it can stop early."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_rnn._backends import choice
+from jax_rnn._base import compat, tracing
+from jax_rnn._base.sharding import explicit_axes, vary_like
+from jax_rnn._base.types import PyTree
+from jax_rnn._engine import loop
+from jax_rnn._engine.devices import on_each_platform
+from jax_rnn._engine.loop import Arrays, Loop, RunLoop
+from jax_rnn._engine.settings import Settings
+from jax_rnn._engine.time import Rules, Steps
+
+# docs/decoding.md states these. A longer block wastes more steps after the last row has ended, and
+# a shorter one lays the weights out more often.
+_BLOCK_STEPS = 16
+# Each thread holds a copy of the weights. Larger ones stay in no cache, and nothing is gained.
+_MOST_BYTES = 16 * 2**20
+
+
+class Progress(NamedTuple):
+    """Where each row stands."""
+
+    last: Array  # The token that it is fed next.
+    lengths: Array
+    log_probs: Array
+    finished: Array
+    state: PyTree
+
+    @property
+    def is_live(self) -> Array:
+        """A row that met bad logits has NaN or -inf, and neither passes the comparison."""
+        return ~self.finished & (self.log_probs > -jnp.inf)
+
+
+# From the progress and the step's number, to the new progress and each row's token.
+Advance: TypeAlias = Callable[[Progress, Array], tuple[Progress, Array]]
+
+
+def generate(
+    advance: Advance, first: Progress, tokens: Array, *, may_end: bool
+) -> tuple[Progress, Array]:
+    """Fills `tokens`, `[batch, max_steps]`, while any row is live.
+
+    `advance` must change nothing at a step past the last, or for a row that is not live.
+    """
+    if compat.is_on("jax_disable_jit") or not _are_plain((first, tokens)) or 0 in tokens.shape:
+        return _step_by_step(advance, first, tokens)
+    first = loop.as_loop_carry(first, ())
+    cell, constants = loop.trace_cell(lambda p, _, time: advance(p, time), first, None, 1, True)
+    if not _are_plain(constants) or not cell.can_be_kept or _size((constants, first)) > _MOST_BYTES:
+        return _step_by_step(lambda p, time: cell(constants, p, None, time), first, tokens)
+    rows, steps = tokens.shape
+    blocks = -(-steps // _BLOCK_STEPS) if may_end else 1
+    settings = Settings(
+        batch_shape=(rows,),
+        steps=-(-steps // blocks),
+        time_major=False,
+        reverse=False,
+        checkpoint_every=None,
+        precision=jax.default_matmul_precision.value,
+        product_dtype=None,
+        implementation=None,
+    )
+    program = _Program(Loop(cell, settings), tuple(choice.routes(None, None).items()))
+    return tracing.compiled(program)(constants, first, tokens)
+
+
+def _are_plain(arrays: PyTree) -> bool:
+    """Whether their types have known sizes, and say nothing of devices."""
+    return not any(
+        any(explicit_axes(a))
+        or compat.varying_axes(a)
+        or any(map(jax.export.is_symbolic_dim, a.shape))
+        for a in jax.tree.leaves(arrays)
+    )
+
+
+def _size(arrays: PyTree) -> int:
+    return sum(t.size * t.dtype.itemsize for t in map(jax.typeof, jax.tree.leaves(arrays)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A whole call as a function of its arrays. An equal one need not be compiled again."""
+
+    block: Loop
+    routes: tuple[tuple[str, choice.Route], ...]
+
+    def __call__(self, constants: list[Array], first: Progress, tokens: Array) -> PyTree:
+        arrays = Arrays(constants, first, self._steps_from(0), Rules())
+        runs = {}
+        for platform, way in self.routes:
+            if platform == "cpu":  # There the hoisted scan is no faster than the plain loop.
+                way = way._replace(emitters=tuple(e for e in way.emitters if e.platform))
+            runs[platform] = choice.compile_loop(way, self.block, arrays)[0]
+        return on_each_platform(runs, self._run, arrays, tokens)
+
+    def _steps_from(self, time: Array | int) -> Steps:
+        return Steps(
+            None, time=time + lax.broadcasted_iota(jnp.int32, (1, self.block.settings.steps), 1)
+        )
+
+    def _run(self, run_block: RunLoop | None, arrays: Arrays, tokens: Array) -> PyTree:
+        size, steps = self.block.settings.steps, tokens.shape[1]
+        if run_block is None:
+            cell = functools.partial(self.block.cell, arrays.constants)
+            return _step_by_step(lambda p, time: cell(p, None, time), arrays.carry, tokens)
+        if size == steps:
+            return run_block(arrays)
+
+        def advance(progress: Progress, time: Array) -> PyTree:
+            return run_block(arrays._replace(carry=progress, steps=self._steps_from(time)))
+
+        padded = jnp.pad(tokens, [(0, 0), (0, -steps % size)])
+        final, padded = _while_live(advance, size, arrays.carry, padded)
+        return final, padded[:, :steps]
+
+
+def _step_by_step(advance: Advance, first: Progress, tokens: Array) -> tuple[Progress, Array]:
+    def one_step(progress: Progress, time: Array) -> tuple[Progress, Array]:
+        progress, written = advance(progress, time)
+        return progress, written[:, None]
+
+    return _while_live(one_step, 1, first, tokens)
+
+
+def _while_live(
+    advance: Advance, size: int, first: Progress, tokens: Array
+) -> tuple[Progress, Array]:
+    """Here `advance` takes `size` steps."""
+
+    def goes_on(state: tuple[Array, Progress, Array]) -> Array:
+        time, progress, _ = state
+        return (time < tokens.shape[1]) & progress.is_live.any()
+
+    def extend(state: tuple[Array, Progress, Array]) -> tuple[Array, Progress, Array]:
+        time, progress, tokens = state
+        progress, written = advance(progress, time)
+        return time + size, progress, lax.dynamic_update_slice_in_dim(tokens, written, time, 1)
+
+    return lax.while_loop(goes_on, extend, (vary_like(jnp.int32(0), first), first, tokens))[1:]
