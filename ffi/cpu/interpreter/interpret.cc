@@ -29,18 +29,16 @@ int64_t StrideOf(const Slot& slot) { return SpreadStride(slot.width + (slot.widt
 struct Shape {
   int64_t parts, workers;  // Each group's rows are dealt into parts.
   int64_t rows[kPacked];   // In a slot of each kind.
-  int64_t outer_width = 0;
 
   Shape(const Program& program, const Job& job, const Sequences& sequences,
         const Threads& threads) {
     double row_work = 0;
     for (int64_t at = program.starts[kBefore]; at < program.starts[kEnd]; ++at) {
       const Instruction& in = program.code[at];
-      row_work += in.width * (IsOnMatrices(in.op) ? in.extra : kElementWork);
+      row_work += in.width * (IsOnMatrices(in.op) ? in.extra * in.parts() : kElementWork);
     }
-    for (const Instruction& in : program.code) {
-      if (in.op == kOuter) outer_width = std::max<int64_t>(outer_width, in.width);
-    }
+    const bool has_outer = std::any_of(program.code.begin(), program.code.end(),
+                                       [](const Instruction& in) { return IsOuter(in.op); });
     int64_t floats[kPacked + 1] = {};
     for (const Slot& slot : program.slots) {
       floats[slot.kind] += int64_t{slot.width} * (slot.kind == kPacked ? slot.depth : 1);
@@ -63,7 +61,7 @@ struct Shape {
     // Weights that fit the cache want a short block, which leaves them there. Larger ones are
     // streamed anew for each block, and a weight's gradient is read and written for each.
     const bool fit = floats[kPacked] <= kCacheFloats;
-    const int64_t block = outer_width ? (fit ? 96 : 256) : (fit ? 48 : 192);
+    const int64_t block = has_outer ? (fit ? 96 : 256) : (fit ? 48 : 192);
     rows[kBlock] = std::min(
         {block, within(kCohortFloats, floats[kBlock]), rows[kCohort] * sequences.longest()});
     rows[kBlock] = std::max(rows[kBlock], rows[kCohort]);
@@ -89,15 +87,18 @@ class Machine {
       const int64_t rows = slot.kind == kPacked ? slot.depth + 1 : shape_.rows[slot.kind];
       slots_[index] = scratch.Take(rows * StrideOf(slot) + 16);
     }
-    factors_ = scratch.Take(shape_.rows[kBlock], SpreadStride(shape_.outer_width));
-    int64_t spare = 0;
+    int64_t factors = 0, spare = 0;
     for (const Instruction& in : program_.code) {
-      const int64_t rows = shape_.rows[kBlock], depth = in.extra;
-      if (in.op == kProduct) spare = std::max(spare, SpareFloats(job_.format, rows, depth));
-      if (ReadsPanels(in.op))
-        spare = std::max(spare, SpareFloats(FormatOfPanels(in.op), rows, depth));
-      if (in.op == kOuter) spare = std::max(spare, SpareFloats(job_.format, depth, rows));
+      const int64_t rows = std::max(shape_.rows[kBlock], in.parts()), depth = in.extra;
+      const Format format = ReadsPanels(in.op) ? FormatOfPanels(in.op) : job_.format;
+      if (IsProduct(in.op) || ReadsPanels(in.op)) {
+        spare = std::max(spare, SpareFloats(format, rows, depth));
+      } else if (IsOuter(in.op)) {
+        spare = std::max(spare, SpareFloats(format, depth, rows));
+        factors = std::max(factors, rows * SpreadStride(in.width));
+      }
     }
+    factors_ = scratch.Take(factors);
     spare_ = scratch.Take(spare);
     for (int64_t*& own : positions_) own = scratch.Take<int64_t>(shape_.rows[kBlock]);
   }
@@ -144,8 +145,8 @@ class Machine {
                               in.to.column + CeilDivide(in.width, 16) * 16 <= StrideOf(slot);
       }
       if (in.op == kPermute) routine.table = program_.tables.data() + in.offset;
-      if (in.op == kAddUp || in.op == kOuter || in.op == kSumByIndex) {
-        routine.array = totals[in.array] + in.offset;
+      if (in.op == kAddUp || IsOuter(in.op) || in.op == kSumByIndex) {
+        routine.array = totals[in.array] + (in.op == kOuterOfParts ? 0 : in.offset);
         routine.array_stride = job_.results[in.array].width;
       }
       if (in.op == kLoad || in.op == kStore || in.op == kPack || in.op == kPackTransposed ||
@@ -199,7 +200,7 @@ class Machine {
     const Routine* const end = routines_.data() + program_.starts[section + 1];
     for (const Routine* first = routines_.data() + program_.starts[section]; first != end;) {
       if (!first->run) {
-        RunProduct(*first, program_.code[first - routines_.data()].op, offset, rows, descending);
+        RunProduct(*first, program_.code[first - routines_.data()], offset, rows, descending);
         ++first;
         continue;
       }
@@ -212,27 +213,59 @@ class Machine {
     }
   }
 
-  void RunProduct(const Routine& in, int op, int64_t offset, int64_t rows, bool descending) {
-    auto at = [&](const Address& a) { return a.data + (a.kind == kBlock ? offset * a.stride : 0); };
-    const auto& [a, b, c] = in.from;
-    const int64_t width = in.width, depth = in.extra;
-    if (op == kProduct) {
-      products_.multiply({rows, width, depth, at(a), a.stride, 1, b.data, 0, at(c), c.stride,
-                          at(in.to), in.to.stride, spare_, descending});
-    } else if (ReadsPanels(op)) {
-      const ColumnRun all = {0, width, 0};
-      const Panels panels = {b.data, &all, 1, b.data ? b.data + InWhole(kPanel, width) : nullptr};
-      kernels_.products(FormatOfPanels(op))
-          .multiply({rows, width, depth, at(a), a.stride, 1, in.array, 0, at(c), c.stride,
-                     at(in.to), in.to.stride, spare_, descending, &panels});
-    } else if (op == kOuter) {
-      for (int64_t r = 0; r < rows; ++r)
-        products_.pack_row(at(b) + r * b.stride, r, rows, width, factors_);
-      products_.multiply({depth, width, rows, at(a), 1, a.stride, factors_, 0, in.array, width,
-                          in.array, width, spare_});
-    } else {
-      products_.pack(in.array, op == kPackTransposed, depth, width, in.to.data);
+  void RunProduct(const Routine& in, const Instruction& instruction, int64_t offset, int64_t rows,
+                  bool descending) {
+    const int op = instruction.op;
+    const int64_t width = in.width, depth = in.extra, parts = instruction.parts();
+    if (op == kPack || op == kPackTransposed) {
+      return products_.pack(in.array, op == kPackTransposed, depth, width, in.to.data);
     }
+    // One call covers a part of all rows, or all parts of a row if those are more.
+    const bool by_row = parts > rows;
+    const int64_t calls = by_row ? rows : parts, vectors = by_row ? parts : rows;
+    const auto& [a, b, c] = in.from;
+    for (int64_t call = 0; call < calls; ++call) {
+      auto at = [&](const Address& x, int64_t part_width) -> float* {
+        if (!x.data) return nullptr;
+        const int64_t row = (x.kind == kBlock ? offset : 0) + (by_row ? call : 0);
+        return x.data + row * x.stride + (by_row ? 0 : call * part_width);
+      };
+      auto stride = [&](const Address& x, int64_t part_width) {
+        return by_row ? part_width : x.stride;
+      };
+      if (IsOuter(op)) {
+        for (int64_t v = 0; v < vectors; ++v)
+          products_.pack_row(at(b, width) + v * stride(b, width), v, vectors, width, factors_);
+        products_.multiply({depth, width, vectors, at(a, depth), 1, stride(a, depth), factors_, 0,
+                            in.array, width, in.array, width, spare_});
+        continue;
+      }
+      Product product = {vectors,
+                         width,
+                         depth,
+                         at(a, depth),
+                         stride(a, depth),
+                         1,
+                         b.data,
+                         0,
+                         at(c, width),
+                         stride(c, width),
+                         at(in.to, width),
+                         stride(in.to, width),
+                         spare_,
+                         descending};
+      ReadsPanels(op) ? MultiplyByPanels(in, FormatOfPanels(op), product)
+                      : products_.multiply(product);
+    }
+  }
+
+  void MultiplyByPanels(const Routine& in, Format format, Product product) const {
+    const float* const scales = in.from[1].data;
+    const ColumnRun all = {0, in.width, 0};
+    const Panels panels = {scales, &all, 1, scales ? scales + InWhole(kPanel, in.width) : nullptr};
+    product.b = in.array;
+    product.panels = &panels;
+    kernels_.products(format).multiply(product);
   }
 
   const Program& program_;
@@ -253,8 +286,8 @@ class Machine {
 void Interpret(const Program& program, const Job& job, const Threads& threads) {
   Check(program, job);
   for (const Instruction& in : program.code) {
-    const bool too_deep = in.op == kProduct && in.extra > kMostInt8Depth;
-    if (job.format == Format::kInt8 && (in.op == kOuter || too_deep)) {
+    const bool too_deep = IsProduct(in.op) && in.extra > kMostInt8Depth;
+    if (job.format == Format::kInt8 && (IsOuter(in.op) || too_deep)) {
       throw std::invalid_argument("the program has a product that int8 cannot do");
     }
   }

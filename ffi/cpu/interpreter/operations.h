@@ -135,6 +135,9 @@ enum Op : int {
   kPackTransposed,
   kProduct,  // to = a b + c, where b is packed and a is `extra` wide. c may be absent.
   kOuter,    // Adds a's transpose times b, where a is `extra` wide, at `offset` in a total.
+  // As those two for each of `offset` parts of a row, with one matrix or at the start of one total.
+  kProductOfParts,
+  kOuterOfParts,
   // As kProduct, with panels that lie at `offset` in argument `array`, in the order of Format. Only
   // int8 has a b: the scales, for whole panels, and then the balance of each of a's columns.
   kFloat32Panels,
@@ -165,13 +168,16 @@ enum Op : int {
 };
 
 constexpr bool IsElementwise(int op) { return op <= kFused || op >= kFirstOnIntegers; }
+constexpr bool IsProduct(int op) { return op == kProduct || op == kProductOfParts; }
+constexpr bool IsOuter(int op) { return op == kOuter || op == kOuterOfParts; }
 constexpr bool ReadsPanels(int op) { return op >= kFloat32Panels && op <= kInt8Panels; }
 // These take all rows at once. The others have routines, which go over a few rows at a time.
 constexpr bool IsOnMatrices(int op) { return op >= kPack && op <= kInt8Panels; }
 
 constexpr char kOtherOpNames[] =
     "fused load store permute reduce_sum reduce_max reduce_min fold_sum fold_max fold_min add_up "
-    "pack pack_transposed product outer float32_panels bfloat16_panels int8_panels arg_max arg_min "
+    "pack pack_transposed product outer product_of_parts outer_of_parts "
+    "float32_panels bfloat16_panels int8_panels arg_max arg_min "
     "running_sum int_reduce_sum int_reduce_max int_reduce_min int_fold_sum int_fold_max "
     "int_fold_min take lookup put add_at int_add_at sum_by_index";
 

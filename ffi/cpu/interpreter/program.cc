@@ -59,6 +59,8 @@ class Checker {
         return Operands(0, width, width * optional, 0);
     }
     Require(extra > 0 && extra <= kMostWidth, "its second size is out of range");
+    const int64_t parts = in_.parts();
+    Require(parts > 0, "it has no parts");
     if (ReadsPanels(in_.op)) return OnPanels();
     if (in_.op >= kTake) return ByIndices();
     switch (in_.op) {
@@ -79,14 +81,16 @@ class Checker {
         InArray(job_.arguments, width * extra, true);
         return Matrix(in_.to);
       case kProduct:
+      case kProductOfParts:
         Matrix(in_.from[1]);
-        Vector(in_.to, width, true);
-        Vector(in_.from[0], extra, false);
-        return Vector(in_.from[2], in_.from[2].slot < 0 ? 0 : width, false);
+        Vector(in_.to, parts * width, true);
+        Vector(in_.from[0], parts * extra, false);
+        return Vector(in_.from[2], in_.from[2].slot < 0 ? 0 : parts * width, false);
       case kOuter:
+      case kOuterOfParts:
         Require(section_ != kSetup, "it adds up before there are rows");
         InArray(job_.results, width * extra, true);
-        return Operands(0, extra, width, 0);
+        return Operands(0, parts * extra, parts * width, 0);
       default:
         const bool is_sum = in_.op == kReduceSum || in_.op == kFoldSum;
         return Operands(width, width * extra, width * extra * optional * is_sum, 0);
@@ -151,14 +155,15 @@ class Checker {
                 operand.column == 0,
             "its matrix has another shape");
     for (const Operand& other : in_.from) {
-      Require(in_.op == kProduct || other.slot == -1, "it has an operand too many");
+      Require(IsProduct(in_.op) || other.slot == -1, "it has an operand too many");
     }
   }
 
   void InArray(const std::vector<Array>& arrays, int64_t count, bool by_set) const {
     Require(in_.array >= 0 && in_.array < int64_t(arrays.size()), "it names no array");
     const Array& array = arrays[in_.array];
-    Require(in_.offset >= 0 && in_.offset + count <= array.width, "it is outside its array");
+    const int64_t first = in_.op == kOuterOfParts ? 0 : in_.offset;
+    Require(first >= 0 && first + count <= array.width, "it is outside its array");
     const bool has_steps = section_ != kBegin && section_ != kEnd;
     Require(by_set ? array.kind == kBySet : array.kind == kByRow || (array.kind && has_steps),
             "its array is of the wrong kind");

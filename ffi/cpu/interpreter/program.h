@@ -39,6 +39,9 @@ struct Operand {
 struct Instruction {
   int32_t op, width, extra, offset, array;  // See Op.
   Operand to, from[3];
+
+  // Of a row, for an instruction on matrices.
+  int64_t parts() const { return op == kProductOfParts || op == kOuterOfParts ? offset : 1; }
 };
 
 // The code runs in this order: setup, once; for each cohort, begin, its blocks and end; and for

@@ -52,11 +52,13 @@ void FindExtreme(const Routine& in, const Window& window) {
 
 // `How` is kPut, kAddAt or kIntegerAddAt.
 template <int How>
+JAX_RNN_INLINE void WriteColumn(float* to, const float* from) {
+  if (How == kAddAt) return void(*to += *from);
+  SetInteger(to, uint32_t(IntegerAt(from)) + (How == kPut ? 0 : IntegerAt(to)));
+}
+
+template <int How>
 JAX_RNN_INLINE void WriteEntry(float* to, const float* from, int64_t size) {
-  if (size == 1) {
-    if (How == kAddAt) return void(*to += *from);
-    return SetInteger(to, uint32_t(IntegerAt(from)) + (How == kPut ? 0 : IntegerAt(to)));
-  }
   ForEachVector(size, [&](int64_t at, int64_t lanes) __attribute__((always_inline)) {
     Vec value = Load(from + at, lanes);
     if (How == kAddAt) value += Load(to + at, lanes);
@@ -65,46 +67,79 @@ JAX_RNN_INLINE void WriteEntry(float* to, const float* from, int64_t size) {
   });
 }
 
-template <bool FromArray>
-void Take(const Routine& in, const Window& window) {
-  const int64_t size = in.extra, count = in.width / size;
-  const int64_t last = (FromArray ? in.array_stride / size : in.offset) - 1;
-  for (int64_t r = 0; r < window.rows; ++r) {
-    const float* const indices = RowOf(in.from[0], window, r);
-    const float* const entries = FromArray ? in.array : RowOf(in.from[1], window, r);
-    float* const to = RowOf(in.to, window, r);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t index = IntegerAt(indices + i);
-      WriteEntry<kPut>(to + i * size, entries + (index < 0 ? 0 : Least(index, last)) * size, size);
+// Entries on their way between the `count` of a list and the `entries` of an array.
+struct Traffic {
+  int64_t count, entries, size;
+  const float *indices, *from;
+  float* to;
+  int64_t indices_stride, from_stride, to_stride;  // Between rows.
+};
+
+// Moves `Rows` rows that share their indices, so that each is read and checked once for them all.
+template <int How, bool Reads, int Rows, bool IsOneColumn>
+JAX_RNN_INLINE void MoveRows(const Traffic t, int64_t row) {
+  const float* const indices = t.indices + row * t.indices_stride;
+  const float* const from = t.from + row * t.from_stride;
+  float* const to = t.to + row * t.to_stride;
+  for (int64_t i = 0; i < t.count; ++i) {
+    int64_t index = IntegerAt(indices + i);
+    if (__builtin_expect(uint64_t(index) >= uint64_t(t.entries), false)) {
+      if (!Reads) continue;
+      index = index < 0 ? 0 : t.entries - 1;
+    }
+    const int64_t source = Reads ? index : i, target = Reads ? i : index;
+    JAX_RNN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      if (IsOneColumn) {
+        WriteColumn<How>(to + r * t.to_stride + target, from + r * t.from_stride + source);
+      } else {
+        WriteEntry<How>(to + r * t.to_stride + target * t.size,
+                        from + r * t.from_stride + source * t.size, t.size);
+      }
     }
   }
 }
 
-// Writes `count` entries among the `entries` at `to`.
-template <int How>
-JAX_RNN_INLINE void WriteEntries(const Routine& in, const Window& window, int64_t row,
-                                 int64_t count, float* to, int64_t entries) {
-  const int64_t size = in.extra;
-  const float* const indices = RowOf(in.from[0], window, row);
-  const float* const from = RowOf(in.from[1], window, row);
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t index = IntegerAt(indices + i);
-    if (index >= 0 && index < entries) WriteEntry<How>(to + index * size, from + i * size, size);
+template <int How, bool Reads>
+void Move(const Traffic& t, int64_t rows) {
+  int64_t row = 0;
+  if (t.size == 1 && t.indices_stride == 0) {
+    for (; row + 4 <= rows; row += 4) MoveRows<How, Reads, 4, true>(t, row);
+    for (; row + 2 <= rows; row += 2) MoveRows<How, Reads, 2, true>(t, row);
   }
+  for (; row < rows; ++row)
+    t.size == 1 ? MoveRows<How, Reads, 1, true>(t, row) : MoveRows<How, Reads, 1, false>(t, row);
+}
+
+void Take(const Routine& in, const Window& window) {
+  const auto& [a, b, c] = in.from;
+  Move<kPut, true>({in.width / in.extra, in.offset, in.extra, FirstRow(a, window),
+                    FirstRow(b, window), FirstRow(in.to, window), a.stride, b.stride, in.to.stride},
+                   window.rows);
+}
+
+void Lookup(const Routine& in, const Window& window) {
+  const Address& a = in.from[0];
+  Move<kPut, true>({in.width / in.extra, in.array_stride / in.extra, in.extra, FirstRow(a, window),
+                    in.array, FirstRow(in.to, window), a.stride, 0, in.to.stride},
+                   window.rows);
 }
 
 template <int How>
 void Put(const Routine& in, const Window& window) {
-  for (int64_t r = 0; r < window.rows; ++r) {
-    float* const to = RowOf(in.to, window, r);
-    WriteEntry<kPut>(to, RowOf(in.from[2], window, r), in.width);
-    WriteEntries<How>(in, window, r, in.offset, to, in.width / in.extra);
-  }
+  const auto& [a, b, c] = in.from;
+  for (int64_t r = 0; r < window.rows; ++r)
+    WriteEntry<kPut>(RowOf(in.to, window, r), RowOf(c, window, r), in.width);
+  Move<How, false>({in.offset, in.width / in.extra, in.extra, FirstRow(a, window),
+                    FirstRow(b, window), FirstRow(in.to, window), a.stride, b.stride, in.to.stride},
+                   window.rows);
 }
 
 void SumByIndex(const Routine& in, const Window& window) {
-  for (int64_t r = 0; r < window.rows; ++r)
-    WriteEntries<kAddAt>(in, window, r, in.width / in.extra, in.array, in.array_stride / in.extra);
+  const auto& [a, b, c] = in.from;
+  Move<kAddAt, false>({in.width / in.extra, in.array_stride / in.extra, in.extra,
+                       FirstRow(a, window), FirstRow(b, window), in.array, a.stride, b.stride, 0},
+                      window.rows);
 }
 
 }  // namespace

@@ -30,10 +30,8 @@ def why_slower(inference: Sweep, rows: int, steps: int) -> str | None:
     """Why the scan is expected to be faster, if it is."""
     nodes = inference.nodes
     widest = max(node.width for node in nodes)
-    weights = sum(
-        node.width * node.op.matrix.depth for node in nodes if isinstance(node.op, ir.Product)
-    )
-    others = [node for node in nodes if node.inputs and not isinstance(node.op, ir.Product)]
+    weights = sum(map(_multiplications, nodes))
+    others = [node for node in nodes if node.inputs and not isinstance(node.op, ir.Costly)]
     if weights <= _FEW_WEIGHTS and widest <= _NARROW:
         return "the cell is too narrow to gain from being compiled"
     if weights and rows * steps < _FEWEST_USES:
@@ -45,6 +43,15 @@ def why_slower(inference: Sweep, rows: int, steps: int) -> str | None:
     if sum(node.width for node in others if _is_broadcast(node)) > _MOST_BROADCAST_SHARE * work:
         return "much of the step is broadcasts within a row, which XLA does without copying"
     return None
+
+
+def _multiplications(node: Node) -> int:
+    match node.op:
+        case ir.Product(matrix) | ir.ProductOfParts(matrix):
+            return node.width * matrix.depth
+        case ir.PackedProduct(place):
+            return node.width * place.depth
+    return 0
 
 
 def _is_broadcast(node: Node) -> bool:

@@ -56,7 +56,7 @@ def _is_reached(task: Task, schedule: Schedule) -> bool:
 
 
 def _scheduled_section(task: Task, schedule: Schedule) -> Section:
-    if task.op == "outer":
+    if task.op.startswith("outer"):
         return Section.AFTER
     if not _is_reached(task, schedule):
         return Section.BEFORE

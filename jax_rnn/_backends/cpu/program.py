@@ -136,7 +136,8 @@ class _Assembler:
         elif isinstance(task.matrix, ir.PackedProduct):
             self._write_packed_product(task.matrix, section, target, *sources)
         elif task.matrix is not None:
-            self._write_product(task.matrix, section, target, *sources)
+            parts = width // (task.matrix.blocks * task.matrix.columns)
+            self._write_product(task.matrix, parts, section, target, *sources)
         elif task.op == "join":
             starts = itertools.accumulate((ref.width for ref in task.refs), initial=0)
             for ref, source, start in zip(task.refs, sources, starts, strict=False):
@@ -165,6 +166,11 @@ class _Assembler:
     def _write_to_result(self, task: Task, section: Section, sources: list[Operand]) -> None:
         assert task.place is not None
         array = self._result(task.place)
+        if task.op == "outer_of_parts":
+            depth, width = (ref.width // task.offset for ref in task.refs)
+            where = {"extra": depth, "offset": task.offset, "array": array}
+            self._emit(section, task.op, width, Operand(), *sources, **where)
+            return
         if task.op != "outer":
             where = {"extra": task.extra, "offset": task.offset, "array": array}
             self._emit(section, task.op, task.refs[-1].width, Operand(), *sources, **where)
@@ -177,14 +183,28 @@ class _Assembler:
             self._emit(section, "outer", width, Operand(), *pair, **where)
 
     def _write_product(
-        self, matrix: Matrix, section: Section, target: Operand, vector: Operand, *added: Operand
+        self,
+        matrix: Matrix,
+        parts: int,
+        section: Section,
+        target: Operand,
+        vector: Operand,
+        *added: Operand,
     ) -> None:
         depth, width = matrix.depth, matrix.columns
+        op, offset = ("product", 0) if parts == 1 else ("product_of_parts", parts)
         for block in range(matrix.blocks):
             factors = vector.at(block * depth), self._packed(matrix, block)
             start = [operand.at(block * width) for operand in added]
             self._emit(
-                section, "product", width, target.at(block * width), *factors, *start, extra=depth
+                section,
+                op,
+                width,
+                target.at(block * width),
+                *factors,
+                *start,
+                extra=depth,
+                offset=offset,
             )
 
     def _write_packed_product(

@@ -46,7 +46,7 @@ class Task:
     @property
     def is_product(self) -> bool:
         """Whether it takes all rows at once."""
-        return self.op in ("product", "outer")
+        return self.op in ("product", "outer", "outer_of_parts")
 
 
 def tasks_of(sweep: Sweep, saves: Sequence[Ref]) -> list[Task]:
@@ -65,6 +65,9 @@ def tasks_of(sweep: Sweep, saves: Sequence[Ref]) -> list[Task]:
             tasks.append(Task("add_up", None, list(node.inputs), totals[node]))
         elif isinstance(node.op, ir.Outer):
             tasks.append(Task("outer", None, list(node.inputs), totals[node], node.op.blocks))
+        elif isinstance(node.op, ir.OuterOfParts):
+            refs, parts = list(node.inputs), node.op.parts
+            tasks.append(Task("outer_of_parts", None, refs, totals[node], offset=parts))
         elif isinstance(node.op, ir.SumByIndex):
             tasks.append(Task("sum_by_index", None, list(node.inputs), totals[node], node.op.size))
         elif not isinstance(node.op, ir.Number | ir.Vector) and node not in sweep.carry:
@@ -82,7 +85,7 @@ def _task(node: Node, saved_columns: list[int]) -> Task:
             return Task("load", node, [], Place(kind, number))
         case ir.Permute() if pieces := _as_pieces(node):
             return Task("join", node, pieces)
-        case ir.Product(matrix):
+        case ir.Product(matrix) | ir.ProductOfParts(matrix):
             return Task("product", node, refs, matrix=matrix)
         case ir.PackedProduct():
             return Task("product", node, refs, matrix=node.op)

@@ -11,10 +11,11 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jax_rnn._base.types import PyTree
-from jax_rnn._compiler.emitter import MOST_NODES, Unsupported
+from jax_rnn._compiler.emitter import MOST_NODES, Target, Unsupported
 from jax_rnn._compiler.front import complex_pairs, equations, inner_loops
 from jax_rnn._compiler.front.complex_pairs import Pair, is_complex
 from jax_rnn._compiler.front.equations import Equation, Var
+from jax_rnn._compiler.ir import nodes as ir
 
 # The equations that replace one, and what stands for its results.
 _Expansion: TypeAlias = tuple[list[Equation], list[Var]]
@@ -34,8 +35,9 @@ class Step(NamedTuple):
         return equations.needed_for(reached, self.results[: len(self.carry)])
 
 
-def expanded(step: Step, *, keep_packed: bool) -> Step:
+def expanded(step: Step, target: Target) -> Step:
     """With inner loops written out, convolutions parted, and complex numbers as pairs."""
+    keep_packed = ir.PackedProduct in target.extras
 
     def unroll(loop: Equation) -> _Expansion:
         closed = inner_loops.unrolled(loop.eqn)
@@ -47,7 +49,8 @@ def expanded(step: Step, *, keep_packed: bool) -> Step:
         step = _replaced(step, loops, unroll)
         if len(step.on_the_path()) > MOST_NODES:
             raise Unsupported(f"the step has more than {MOST_NODES} operations")
-    step = _with_convolutions_parted(step)
+    if ir.ProductOfParts not in target.extras:  # That does one deep product faster than two.
+        step = _with_convolutions_parted(step)
     if any(is_complex(var.aval) for e in step.on_the_path() for var in e.outputs):
         step = _with_pairs(step)
     return step

@@ -16,7 +16,8 @@ from jax_rnn._compiler.ir import strides
 from jax_rnn._compiler.ir.nodes import Ref
 from jax_rnn._compiler.ir.shared import Matrix, Shared
 
-# A matrix that serves several vectors of a row is held once for each, and so is its gradient.
+# A matrix that serves several vectors of a row is held once for each, and so is its gradient,
+# unless the emitter has products of parts.
 _MOST_COPIED_WEIGHTS = 2**20
 
 
@@ -107,10 +108,15 @@ def _times_weights(
     graph, dtype = builder.graph, equation.outputs[0].aval.dtype
     shape = side.sizes(side.batch + side.free) + of_weights.sizes(of_weights.free)
     builder.check(shape, dtype)
-    matrix = _matrix(weights, of_weights, math.prod(side.sizes(side.free)))
+    repeats, precision = math.prod(side.sizes(side.free)), equation.params["precision"]
     vector = graph.gather(rows.columns.transpose(side.batch + side.free + side.summed))
-    product = ir.Product(matrix, equation.params["precision"])
-    columns = graph.columns(graph.product(vector, product, dtype))
+    if repeats > 1 and not side.batch and builder.has(ir.ProductOfParts):
+        of_parts = ir.ProductOfParts(_matrix(weights, of_weights, 1), precision)
+        result = graph.add(of_parts, [vector], math.prod(shape), dtype).whole
+    else:
+        product = ir.Product(_matrix(weights, of_weights, repeats), precision)
+        result = graph.product(vector, product, dtype)
+    columns = graph.columns(result)
 
     batch, free = len(side.batch), len(side.free)
     order = list(range(len(shape)))
@@ -143,12 +149,14 @@ def _outer(builder: Builder, equation: Equation, pair: list[Rows], sides: list[_
     """A sum over the rows: the gradient of a matrix."""
     aval, (left, right) = equation.outputs[0].aval, sides
     blocks, repeats = math.prod(left.sizes(left.batch)), math.prod(left.sizes(left.summed))
+    outer: ir.Op = ir.Outer(blocks * repeats, equation.params["precision"])
+    if repeats > 1 and not left.batch and builder.has(ir.OuterOfParts):
+        outer, repeats = ir.OuterOfParts(repeats, equation.params["precision"]), 1
     _check_copies(repeats, math.prod(aval.shape))
     refs = [
         builder.graph.gather(rows.columns.transpose(side.batch + side.summed + side.free))
         for rows, side in zip(pair, sides, strict=True)
     ]
-    outer = ir.Outer(blocks * repeats, equation.params["precision"])
 
     def total(refs: list[Ref], shape: Shape) -> Shared:
         node = builder.graph.add(outer, refs, repeats * math.prod(shape), aval.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.front import (
+    convolutions,
     equations,
     indexing,
     indices,
@@ -72,11 +73,19 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
     shared = [value for value in values if isinstance(value, Shared)]
     if len(shared) == len(values):
         return shared_rules.apply(equation, shared)
+    if name == "conv_general_dilated" and (sums := convolutions.apply(builder, equation, *values)):
+        return [sums]
     if name in opaque.NAMES:
         return opaque.apply(builder, equation, values)
     if name == packed.PRODUCT:
         return [products.packed_product(builder, equation, *values)]
     understood.check(equation)
+    if len(equation.outputs) == 1 and equation.outputs[0].aval.size == 0:
+        return [shared_rules.empty(equation.outputs[0].aval)]  # As `associative_scan` makes.
+    if name == "concatenate":
+        values = [
+            value for value, var in zip(values, equation.inputs, strict=True) if var.aval.size
+        ]
     if name == "dot_general":
         return [products.dot_general(builder, equation, *values)]
     if name in indices.OPERANDS:

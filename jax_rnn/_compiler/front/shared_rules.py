@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +24,12 @@ def constant(var: Var) -> Shared:
     if literal is not None and is_integer(var.aval.dtype) and abs(literal) >= _INEXACT:
         literal = None
     return Shared(var.aval.shape, var.aval.dtype, lambda: jnp.asarray(var.value), literal=literal)
+
+
+def empty(aval: Any) -> Shared:
+    """An array with no elements, in which no row can differ."""
+    zeros, axes = lambda: jnp.zeros(aval.shape, aval.dtype), frozenset(range(aval.ndim))
+    return Shared(aval.shape, aval.dtype, zeros, uniform=axes, literal=0.0)
 
 
 def apply(equation: Equation, values: Sequence[Shared]) -> list[Shared]:

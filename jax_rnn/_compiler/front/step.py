@@ -239,7 +239,7 @@ def _traced(loop: Loop, arrays: Arrays, target: Target, skips: bool) -> tuple[St
     arguments = jax.tree.unflatten(jax.tree.structure(types), variables)
     flat, results = equations.flatten(closed, variables, keep_rules=True, keep_packed=keep_packed)
     carry, timed = jax.tree.leaves(arguments.carry), jax.tree.leaves(arguments.steps)
-    step = expanded(Step(flat, carry, timed, results), keep_packed=keep_packed)
+    step = expanded(Step(flat, carry, timed, results), target)
     flat, results = equations.without_repeats(step.equations, step.results)
     _, outputs = jax.tree.unflatten(jax.tree.structure(result_types), results)
     return Step(flat, carry, timed, results), arguments, outputs

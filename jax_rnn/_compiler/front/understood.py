@@ -96,6 +96,12 @@ PARAMETERS: Mapping[str, Mapping[str, _Judge]] = {
     **_each("scatter", f"{_INDEXING} update_consts", mode=_is_a_plain_mode, update_jaxpr=_is_none),
     **_each("scatter-add", f"{_INDEXING} update_consts update_jaxpr", mode=_is_a_plain_mode),
     **_each(
+        "conv_general_dilated",
+        """window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count
+        batch_group_count preferred_element_type""",
+        precision=_is_not_an_algorithm,
+    ),
+    **_each(
         "dot_general", "dimension_numbers preferred_element_type", precision=_is_not_an_algorithm
     ),
 }
@@ -103,11 +109,22 @@ PARAMETERS: Mapping[str, Mapping[str, _Judge]] = {
 PLACEMENT = ("sharding", "out_sharding")  # Any primitive may say where its result lies.
 
 
-def check(equation: Equation) -> None:
-    """Raises unless the compiler knows what the equation computes."""
+def _objection(equation: Equation) -> str | None:
     judges = PARAMETERS.get(equation.name)
     if judges is None:
-        raise Unsupported("is not an operation that can be compiled")
+        return "is not an operation that can be compiled"
     for name, value in equation.params.items():
         if name not in PLACEMENT and not (name in judges and judges[name](value)):
-            raise Unsupported(f"has a value of `{name}` that cannot be compiled")
+            return f"has a value of `{name}` that cannot be compiled"
+    return None
+
+
+def is_known(equation: Equation) -> bool:
+    """Whether the compiler knows what the equation computes."""
+    return _objection(equation) is None
+
+
+def check(equation: Equation) -> None:
+    """Raises unless it does."""
+    if objection := _objection(equation):
+        raise Unsupported(objection)

@@ -49,6 +49,11 @@ class Values:
         if isinstance(node.op, ir.SumByIndex | ir.OpaqueSum):
             total = functools.partial(_total_of_rows, node.op, node.width)
             return laid_out_as(total, inputs[0], ())(*inputs)
+        if isinstance(node.op, ir.OuterOfParts):
+            left, right = (array.reshape(*self._leading, node.op.parts, -1) for array in inputs)
+            return _dot(
+                left, right, (((0, 1, 2),) * 2, ((), ())), node.op.precision, node.dtype
+            ).ravel()
         if not isinstance(outer := node.op, ir.Outer):
             return inputs[0].sum((0, 1))
 
@@ -114,6 +119,10 @@ class Values:
             case ir.Lookup(size, table):
                 look_up = functools.partial(_indexed, ir.Take(size))
                 return _for_each_row(lambda indices: look_up(indices, self._shared(table)), arrays)
+            case ir.ProductOfParts(matrix, precision):
+                parts = arrays[0].reshape(*leading, -1, matrix.depth)
+                sums = _product(parts, self._shared(matrix.upright), precision, node.dtype)
+                return sums.reshape(*leading, -1)
             case ir.PackedProduct(place, matrices, vectors):
                 return place.times(arrays[0], self._shared(matrices), self._shared(vectors))
             case ir.Opaque(_, function, shared):

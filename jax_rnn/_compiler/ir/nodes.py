@@ -127,6 +127,22 @@ class RunningSum:
     reverse: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class ProductOfParts:
+    """Multiplies each of its input's parts by the same matrix of one block."""
+
+    matrix: Matrix
+    precision: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class OuterOfParts:
+    """A total: the sum of the outer products of each pair of its two inputs' parts."""
+
+    parts: int
+    precision: Hashable
+
+
 # The next four cut an array into *entries* of `size` columns. Their first input is int32 indices.
 
 
@@ -187,8 +203,9 @@ class OpaqueSum:
     shapes: tuple[Shape, ...]
 
 
-Total: TypeAlias = Sum | Outer | SumByIndex | OpaqueSum  # No node reads one.
-Costly: TypeAlias = Product | PackedProduct | Opaque  # Saved for a gradient, and never repeated.
+Total: TypeAlias = Sum | Outer | OuterOfParts | SumByIndex | OpaqueSum  # No node reads one.
+# A gradient saves the results of these, and never repeats them.
+Costly: TypeAlias = Product | ProductOfParts | PackedProduct | Opaque
 Op: TypeAlias = (
     Input | Number | Vector | Map | Join | Permute | Reduce | Fold | ArgReduce | RunningSum
     | Take | Lookup | Put | Costly | Total
@@ -200,7 +217,7 @@ def shared_values(op: Op) -> tuple[Shared, ...]:
     match op:
         case Vector(value) | Lookup(_, value):
             return (value,)
-        case Product(matrix):
+        case Product(matrix) | ProductOfParts(matrix):
             return (matrix.upright,)
         case PackedProduct(_, matrices, vectors):
             return matrices, vectors

@@ -1,5 +1,6 @@
 """A sweep as text, for `explain`, for tests, and for whoever writes a pass."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from jax_rnn._compiler.ir import nodes as ir
@@ -63,7 +64,7 @@ def _sources(value: Shared) -> str:
 
 
 def _expression(node: Node, inputs: list[str]) -> str:
-    name = type(node.op).__name__.lower()
+    name = re.sub("(?<=.)(?=[A-Z])", "_", type(node.op).__name__).lower()
     match node.op:
         case ir.Map(operation, integers):
             name, inputs = operation, [*inputs, *map(str, integers)]
@@ -74,7 +75,7 @@ def _expression(node: Node, inputs: list[str]) -> str:
             ]
         case ir.Reduce(kind) | ir.Fold(kind) | ir.ArgReduce(kind):
             name += f"_{kind}"
-        case ir.Product(matrix):
+        case ir.Product(matrix) | ir.ProductOfParts(matrix):
             shape = [matrix.depth, matrix.columns]
             if matrix.blocks > 1:
                 shape.insert(0, matrix.blocks)

@@ -67,6 +67,11 @@ def _fits_its_inputs(node: Node) -> bool:
             return keeps_type and widths == [node.width]
         case ir.Outer(blocks):
             return len(widths) == 2 and widths[0] * widths[1] == node.width * blocks
+        case ir.ProductOfParts(matrix):
+            parts, rest = divmod(node.width, matrix.columns)
+            return (matrix.blocks, rest, widths) == (1, 0, [parts * matrix.depth])
+        case ir.OuterOfParts(parts):
+            return len(widths) == 2 and widths[0] * widths[1] == node.width * parts**2
         case ir.ArgReduce():
             return len(widths) == 1 and widths[0] % node.width == 0 and node.dtype == np.int32
         case ir.RunningSum(length):
