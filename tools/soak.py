@@ -80,7 +80,7 @@ def check_cells(count: int, seed: int) -> str:
     rng = random.Random(seed)
     for _ in range(cells := count // CASES_A_LAYOUT):
         drawn = cell_fuzz.draw(own := rng.getrandbits(30), rng.choice([None, "inputs", "outputs"]))
-        if trap := rng.choice([None, None, "unused", "rule on inputs", "singular"]):
+        if trap := rng.choice([None, None, "unused", "rule on inputs", "singular", "counters"]):
             drawn = cell_fuzz.with_trap(drawn, trap, own)
         run, expected = cell_fuzz.outcome(drawn, "cpu"), cell_fuzz.outcome(drawn, "xla")()
         for isa in cpu.instruction_sets():

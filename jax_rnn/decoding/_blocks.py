@@ -20,8 +20,8 @@ from jax_rnn._engine.settings import Settings
 from jax_rnn._engine.time import Rules, Steps
 
 # docs/decoding.md states these. A longer block wastes more steps after the last row has ended, and
-# a shorter one lays the weights out more often.
-_BLOCK_STEPS = 16
+# a shorter one starts the kernel more often. So blocks grow once the rows have proved to be long.
+_EARLY_BLOCK, _EARLY_STEPS, _LATE_BLOCK = 16, 48, 64
 # Each thread holds a copy of the weights. Larger ones stay in no cache, and nothing is gained.
 _MOST_BYTES = 16 * 2**20
 
@@ -39,6 +39,14 @@ class Progress(NamedTuple):
     def is_live(self) -> Array:
         """A row that met bad logits has NaN or -inf, and neither passes the comparison."""
         return ~self.finished & (self.log_probs > -jnp.inf)
+
+
+class _Times(NamedTuple):
+    """The steps at which blocks start. Unlike a `range`, it may stop at a symbolic size."""
+
+    start: int
+    stop: int
+    step: int
 
 
 # From the progress and the step's number, to the new progress and each row's token.
@@ -59,10 +67,9 @@ def generate(
     if not _are_plain(constants) or not cell.can_be_kept or _size((constants, first)) > _MOST_BYTES:
         return _step_by_step(lambda p, time: cell(constants, p, None, time), first, tokens)
     rows, steps = tokens.shape
-    blocks = -(-steps // _BLOCK_STEPS) if may_end else 1
     settings = Settings(
         batch_shape=(rows,),
-        steps=-(-steps // blocks),
+        steps=_even_size(min(steps, _EARLY_STEPS), _EARLY_BLOCK) if may_end else steps,
         time_major=False,
         reverse=False,
         checkpoint_every=None,
@@ -72,6 +79,11 @@ def generate(
     )
     program = _Program(Loop(cell, settings), tuple(choice.routes(None, None).items()))
     return tracing.compiled(program)(constants, first, tokens)
+
+
+def _even_size(steps: int, most: int) -> int:
+    """That of the fewest equal blocks which cover the steps."""
+    return -(-steps // -(-steps // most))
 
 
 def _are_plain(arrays: PyTree) -> bool:
@@ -92,22 +104,17 @@ def _size(arrays: PyTree) -> int:
 class _Program:
     """A whole call as a function of its arrays. An equal one need not be compiled again."""
 
-    block: Loop
+    block: Loop  # The first.
     routes: tuple[tuple[str, choice.Route], ...]
 
     def __call__(self, constants: list[Array], first: Progress, tokens: Array) -> PyTree:
-        arrays = Arrays(constants, first, self._steps_from(0), Rules())
+        arrays = Arrays(constants, first, _steps_from(0, self.block.settings.steps), Rules())
         runs = {}
         for platform, way in self.routes:
             if platform == "cpu":  # There the hoisted scan is no faster than the plain loop.
                 way = way._replace(emitters=tuple(e for e in way.emitters if e.platform))
             runs[platform] = choice.compile_loop(way, self.block, arrays)[0]
         return on_each_platform(runs, self._run, arrays, tokens)
-
-    def _steps_from(self, time: Array | int) -> Steps:
-        return Steps(
-            None, time=time + lax.broadcasted_iota(jnp.int32, (1, self.block.settings.steps), 1)
-        )
 
     def _run(self, run_block: RunLoop | None, arrays: Arrays, tokens: Array) -> PyTree:
         size, steps = self.block.settings.steps, tokens.shape[1]
@@ -117,12 +124,21 @@ class _Program:
         if size == steps:
             return run_block(arrays)
 
-        def advance(progress: Progress, time: Array) -> PyTree:
-            return run_block(arrays._replace(carry=progress, steps=self._steps_from(time)))
+        def advance(size: int, progress: Progress, time: Array) -> PyTree:
+            return run_block(arrays._replace(carry=progress, steps=_steps_from(time, size)))
 
-        padded = jnp.pad(tokens, [(0, 0), (0, -steps % size)])
-        final, padded = _while_live(advance, size, arrays.carry, padded)
-        return final, padded[:, :steps]
+        # The last block may pass the end, by less than a step for each block.
+        state = arrays.carry, jnp.pad(tokens, [(0, 0), (0, -(-steps // _EARLY_BLOCK))])
+        early = _Times(0, min(steps, _EARLY_STEPS), size)
+        state = _while_live(functools.partial(advance, size), early, *state)
+        if steps > _EARLY_STEPS:
+            late = _Times(_EARLY_STEPS, steps, _even_size(steps - _EARLY_STEPS, _LATE_BLOCK))
+            state = _while_live(functools.partial(advance, late.step), late, *state)
+        return state[0], state[1][:, :steps]
+
+
+def _steps_from(time: Array | int, size: int) -> Steps:
+    return Steps(None, time=time + lax.broadcasted_iota(jnp.int32, (1, size), 1))
 
 
 def _step_by_step(advance: Advance, first: Progress, tokens: Array) -> tuple[Progress, Array]:
@@ -130,21 +146,23 @@ def _step_by_step(advance: Advance, first: Progress, tokens: Array) -> tuple[Pro
         progress, written = advance(progress, time)
         return progress, written[:, None]
 
-    return _while_live(one_step, 1, first, tokens)
+    return _while_live(one_step, _Times(0, tokens.shape[1], 1), first, tokens)
 
 
 def _while_live(
-    advance: Advance, size: int, first: Progress, tokens: Array
+    advance: Advance, times: _Times, first: Progress, tokens: Array
 ) -> tuple[Progress, Array]:
-    """Here `advance` takes `size` steps."""
+    """Here `advance` takes a block of steps."""
 
     def goes_on(state: tuple[Array, Progress, Array]) -> Array:
         time, progress, _ = state
-        return (time < tokens.shape[1]) & progress.is_live.any()
+        return (time < times.stop) & progress.is_live.any()
 
     def extend(state: tuple[Array, Progress, Array]) -> tuple[Array, Progress, Array]:
         time, progress, tokens = state
         progress, written = advance(progress, time)
-        return time + size, progress, lax.dynamic_update_slice_in_dim(tokens, written, time, 1)
+        tokens = lax.dynamic_update_slice_in_dim(tokens, written, time, 1)
+        return time + times.step, progress, tokens
 
-    return lax.while_loop(goes_on, extend, (vary_like(jnp.int32(0), first), first, tokens))[1:]
+    start = vary_like(jnp.int32(times.start), first)
+    return lax.while_loop(goes_on, extend, (start, first, tokens))[1:]

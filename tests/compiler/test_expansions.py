@@ -173,6 +173,26 @@ def test_the_hoisted_scan_keeps_what_only_xla_can_do(operation):
     assert_like_scan(gradient_of(loss_of(operation)), W, on=["hoisted"])
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_interpreter_does_a_convolution_of_any_layout_and_geometry(seed):
+    rng = np.random.default_rng(seed)
+    layout = ["".join(rng.permutation(list(letters))) for letters in ("NCHW", "OIHW", "NCHW")]
+    strides, lhs_gaps, rhs_gaps = rng.integers(1, 3, (3, 2)).tolist()
+    padding = [(int(rng.integers(-1, 3)), 3), (2, int(rng.integers(3)))]
+
+    def operation(w, h, x):
+        image = jnp.einsum(f"NCHW->{layout[0]}", (h + x).reshape(-1, 2, 4, 2))
+        kernel = jnp.einsum(f"OIHW->{layout[1]}", w.ravel()[:36].reshape(3, 2, 3, 2))
+        sums = lax.conv_general_dilated(
+            image, kernel, strides, padding, lhs_gaps, rhs_gaps, tuple(layout)
+        )
+        sums = jnp.einsum(f"{layout[2]}->NCHW", sums).reshape(4, -1)
+        return sums @ jnp.resize(W, (sums.shape[1], 16))
+
+    assert has_compiled_gradient(gradient_of(loss_of(operation)), W)
+    assert_like_scan(gradient_of(loss_of(operation)), W, on=["cpu"])
+
+
 def test_the_inputs_convolution_and_the_kernels_gradient_leave_the_loop():
     def cell(h, x):
         return twice(convolution(jnp.asarray(W), h, x))

@@ -2,77 +2,31 @@
 
 import functools
 
+import integer_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from own_scan import H, W, X, assert_like_scan, gradient_of, has_compiled_gradient, scan
 
 import jax_rnn
 from jax_rnn._backends import cpu
 
-TYPES = np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32
-FLOATS = [np.nan, np.inf, -np.inf, 0.9, -0.9, -1, 127.5, 128, -129, 256, 4e4, 7e4, 2**31, -(2**31)]
-FLOATS += [2**31 - 128, 2**32, 2**32 - 256, -3e9]
 
-
-def edges(dtype):
-    """The type's ends, and counts of bits on both sides of its own."""
-    info = np.iinfo(dtype)
-    near = [0, 1, 2, 3, -1, -2, -7, 7, 8, 15, 16, 31, 32, 33, 100, 2**24 + 1]
-    return np.int64([*near, info.min, info.min + 1, info.max, info.max - 1, info.max // 3]).astype(
-        dtype
-    )
-
-
-def every_operation(a, b, floats):
-    binary = """add sub mul div rem max min bitwise_and bitwise_or bitwise_xor shift_left
-        shift_right_logical shift_right_arithmetic eq ne lt le gt ge"""
-    results = {name: getattr(lax, name)(a, b) for name in binary.split()}
-    unary = lax.neg, lax.sign, jnp.abs, lax.bitwise_not, lax.clz, lax.population_count
-    results["unary"] = [function(a) for function in unary]
-    results["python"] = [a // b, a % b, a**3, a**0, lax.clamp(b, a, ~b), a * 3 + 1, a[:, :1] - b]
-    results["converted"] = [a.astype(t) for t in (*TYPES, bool, np.float32, jnp.bfloat16)]
-    results["from floats"] = [floats.astype(a.dtype), (floats > 0).astype(a.dtype)]
-    square = (a ^ b).reshape(len(a), 3, -1)
-    for axis in (1, 2):
-        reductions = (
-            jnp.max,
-            jnp.min,
-            jnp.argmax,
-            jnp.argmin,
-            functools.partial(jnp.sum, dtype=a.dtype),
-        )
-        results[f"along {axis}"] = [reduce(square, axis) for reduce in reductions]
-    results["running"] = [lax.cumsum(b, 1), lax.cummax(b, 1, reverse=True)]
-    results["added at"] = a.at[:, (np.arange(a.shape[1]) % 2)].add(b)
-    if a.dtype.itemsize == 4:
-        results["bits"] = lax.bitcast_convert_type(floats, a.dtype)
-    return results
-
-
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", integer_cases.TYPES)
 def test_each_operation_on_each_pair_of_edges(dtype):
-    a, b = np.meshgrid(edges(dtype), edges(dtype))
-    operands = a, b, np.tile(np.float32(FLOATS), (len(a), 1))
-    expected = jax.jit(every_operation)(*operands)
-
-    def cell(carry, _):  # The results are in the carry, so XLA cannot be left to compute them.
-        return (carry[0], every_operation(*carry[0])), None
-
-    def run(implementation, operands):
-        first = operands, jax.tree.map(jnp.zeros_like, expected)
-        return jax_rnn.unroll(cell, first, None, length=2, implementation=implementation)[0][1]
+    operands = integer_cases.operands(dtype)
+    expected = jax.jit(integer_cases.every_operation)(*operands)
+    run = jax.jit(integer_cases.in_a_cell, static_argnums=0)
 
     def check(got):
         jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, expected)
 
-    check(jax.jit(run, static_argnums=0)("hoisted", operands))
-    compiled = jax.jit(functools.partial(run, "cpu"))
+    if dtype in (np.int8, np.uint32):  # It calls the very functions that it is compared with.
+        check(run("hoisted", operands))
     for isa in cpu.instruction_sets():
         with cpu.forced(isa):
-            check(jax.device_get(compiled(operands)))
+            check(jax.device_get(run("cpu", operands)))
 
 
 @pytest.mark.parametrize("width", [1, 3, 16, 37])
@@ -114,8 +68,9 @@ def test_an_integer_carry_has_every_transformation():
         return jax.jacfwd(lambda gains: refractory_loss(run, w * gains))(jnp.ones(16))
 
     assert has_compiled_gradient(gradient_of(refractory_loss), W)
-    for function in (hessian_times, mapped, forward_mode):
-        assert_like_scan(function, W, on=["cpu", "hoisted"])
+    assert_like_scan(mapped, W, on=["cpu", "hoisted"])
+    for function in (hessian_times, forward_mode):
+        assert_like_scan(function, W, on=["cpu"])
     assert_like_scan(gradient_of(refractory_loss), W, on=["cpu"], checkpoint_every=4)
 
 

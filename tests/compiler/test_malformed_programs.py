@@ -66,3 +66,38 @@ def test_a_cut_program_and_a_buffer_of_another_type_are_refused():
         run(negation() | {"code": negation()["code"].ravel()[:-1]})
     with pytest.raises(Exception, match="wrong type"):
         run(negation(), X.astype(np.float16))
+
+
+@pytest.mark.parametrize(
+    "name, extra, offset, operands, complaint",
+    [
+        ("take", 3, 1, 2, "whole number of entries"),
+        ("take", 1, 5, 2, "columns are outside their slot"),
+        ("take", 1, 0, 2, "no entries"),
+        ("add_at", 2, 3, 3, "columns are outside their slot"),
+        ("lookup", 1, 0, 1, "names no array"),
+        ("sum_by_index", 1, 1, 2, "all of its array"),
+        ("arg_max", 2, 0, 1, "columns are outside their slot"),
+        ("running_sum", 3, 0, 1, "whole number of parts"),
+        ("int_fold_sum", 2, 0, 1, "columns are outside their slot"),
+        ("int_div", 0, 0, 1, "names no slot"),
+        ("product_of_parts", 4, 0, 2, "no parts"),
+        ("int8_panels", 4, 0, 2, "names no array"),
+    ],
+)
+def test_an_instruction_that_would_index_past_its_operands_is_refused(
+    name, extra, offset, operands, complaint
+):
+    program, slots = negation(), [0, 0, 0] * (1 + operands) + ABSENT * (3 - operands)
+    program["code"][1] = [runtime.operations()[name], 4, extra, offset, -1, *slots]
+    with pytest.raises(Exception, match=complaint):
+        run(program)
+
+
+def test_operations_keep_the_numbers_that_exported_programs_hold():
+    assert [runtime.operations()[name] for name in ("abs", "xor", "fused", "outer")] == [
+        0,
+        59,
+        60,
+        74,
+    ]

@@ -114,9 +114,9 @@ def test_jax_rnn_step_compiles_inside_a_cell(emitter):
         (lambda x: x.T, "mixes the rows"),
         (lambda x: x.at[1:].set(x[:3]), "mixes the rows"),
         (lambda x: x.at[0].add(1.0), "mixes the rows"),
-        (lambda x: jnp.sort(x), r"`sort` at .*test_what_compiles.py:\d+"),
-        (lambda x: jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1) + x, "`argmax`"),
-        (lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x), "`scan`"),
+        (lambda x: jnp.sort(x, 0), r"`sort` at .*test_what_compiles.py:\d+.* mixes the rows"),
+        (lambda x: x[x.argmax(1)], "`gather` at .* mixes the rows"),
+        (lambda x: lax.fori_loop(0, 2000, lambda _, y: jnp.sin(y), x), "`scan`"),
         (lambda x: functools.reduce(lambda y, _: lax.sin(y), range(4100), x), "4096 operations"),
     ],
 )

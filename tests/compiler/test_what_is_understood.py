@@ -81,5 +81,7 @@ def test_a_step_that_is_too_wide_to_compile_quickly_is_left_to_the_scan():
 
 def test_a_matrix_is_not_copied_for_many_vectors_of_a_row():
     w, h = np.zeros((128, 128), "f"), np.zeros((2, 100, 128), "f")
-    line = jax_rnn.explain_unroll(lambda h, x: twice(h @ w + x), h, np.stack([h, h], 1))
-    assert line.startswith("xla") and "100 vectors" in line
+    arguments = lambda h, x: twice(h @ w + x), h, np.stack([h, h], 1)
+    assert jax_rnn.explain_unroll(*arguments).startswith("cpu")  # It holds the matrix once.
+    with pytest.raises(ValueError, match="100 vectors"):
+        jax_rnn.explain_unroll(*arguments, implementation="hoisted")

@@ -64,3 +64,25 @@ def test_rnn_with_resets_launches_under_half_as_many(zoo):
         shares.append(launches(ours, params) / launches_of_the_scan(zoo, make))
     print(shares)
     assert statistics.geometric_mean(shares) <= MOST_SHARE
+
+
+@pytest.mark.parametrize("name", ["conv_lstm", "kalman"])
+def test_an_opaque_operation_costs_no_more_launches_than_in_the_scan(zoo, name):
+    from benchmarks import published_cells
+
+    case = getattr(published_cells, name)(8, 16, 64)
+
+    def ours(params, inputs):
+        step = functools.partial(case.step, params)
+        return jax_rnn.unroll(step, case.carry, inputs, implementation="hoisted")[1]
+
+    def scan(params, inputs):
+        return published_cells.own_scan(case, params, case.carry, inputs, None)
+
+    def count(run):
+        works = run, jax.grad(lambda *a: (run(*a) ** 2).sum())
+        return [sum(map(len, compile_for_h100(f, case.params, case.inputs).loops)) for f in works]
+
+    counts = np.array([count(ours), count(scan)])
+    print(counts)
+    assert (counts[0] <= counts[1]).all()

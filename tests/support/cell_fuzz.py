@@ -78,13 +78,56 @@ BINARY = [
     lambda a, b: a * jnp.tanh(jnp.einsum("...i,...i->...", a, b))[..., None],
     lambda a, b: jnp.tanh(jnp.einsum("...i,...j->...ij", a, b)).mean(-1),
 ]
+
+
+def _bits(x):
+    """Integers that the state reaches. They hold for long stretches, so that no jump is near."""
+    return (x > 50).astype(np.int32) + 3 * jnp.arange(x.shape[-1], dtype=np.int32) - 7
+
+
+def _hashed(x):
+    i = _bits(x) * np.int32(1103515245) + 12345
+    i = (i ^ (i >> 7) | (i << 3)) // 5 % 11 - lax.population_count(i) + lax.clz(i & 1023)
+    i = jnp.abs(i.astype(np.int8) * 29).astype(np.uint16) - jnp.sign(i).astype(np.uint16)
+    return x * jnp.cos((i + i.max(-1, keepdims=True)).astype(np.float32))
+
+
+def _picked(x):
+    """`argmax` has a clear winner, and some of the indices are out of range."""
+    winner = (jnp.tanh(x) + 3 * (jnp.arange(x.shape[-1]) == x.shape[-1] // 2)).argmax(-1)
+    taken = jnp.take_along_axis(x, _bits(x) + winner[..., None], -1, fill_value=0.25)
+    return (
+        taken
+        + x * nn.one_hot(winner, x.shape[-1])
+        + jnp.take_along_axis(x, -_bits(x), -1, mode="clip")
+    )
+
+
+def _scattered(x):
+    def of_one_row(x, i):
+        return x.at[i // 2].add(jnp.sin(x) / 2).at[i[-1] % len(x)].set(x[0] / 2)
+
+    return jnp.vectorize(of_one_row, signature="(n),(n)->(n)")(x, _bits(x))
+
+
+def _rotated(x):
+    z = (x + 1j * jnp.roll(x, 1, -1)) * jnp.exp(1j * x)
+    return (z / (2 + z.conj() * z)).imag + abs(z + 9) - 9
+
+
+UNARY += [
+    *(_hashed, _picked, _scattered, _rotated),
+    lambda x: jnp.cumsum(x, -1) / x.shape[-1] + lax.cummax(x, x.ndim - 1, reverse=True) / 2,
+    lambda x: lax.fori_loop(0, 3, lambda i, y: jnp.sin(y + i * x / 4), x),
+    lambda x: x.at[..., np.arange(x.shape[-1]) // 2].add(x[..., ::-1] / 2),
+]
 # These may run as the scan, where the carry's own path has them.
 AWKWARD = [
     lambda x: x - x.mean(0),
     lambda x: jnp.sort(x, axis=-1),
-    lambda x: jnp.cumsum(x, -1) / x.shape[-1],
+    lambda x: lax.cumlogsumexp(x, x.ndim - 1) / 2,
     lambda x: jnp.take_along_axis(x, jnp.argsort(-x, axis=-1), axis=-1),
-    lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x),
+    lambda x: lax.fori_loop(0, 1100, lambda _, y: lax.neg(y), x),
     lambda x: lax.cond(x.sum() < 1e9, jnp.tanh, jnp.sin, x),
     lambda x: jnp.flip(x, 0),
     lambda x: jnp.tanh(x.reshape(-1)).reshape(x.shape),
@@ -107,7 +150,7 @@ HIDDEN_RULES = [
     lambda x: lax.cond(x.sum() < 1e9, clip_gradient, jnp.sin, x),
     lambda x: lax.fori_loop(0, 2, lambda _, y: clip_gradient(y), x),
 ]
-TRAPS = ("unused", "rule on weight", "rule on inputs", "singular")
+TRAPS = ("unused", "rule on weight", "rule on inputs", "singular", "counters")
 
 
 @dataclasses.dataclass
@@ -121,6 +164,7 @@ class Drawn:
     reset_carry: tuple | None
     options: dict
     has_log: bool = False  # Whether the last leaf of the carry and of the outputs go unused.
+    integers: tuple | None = None  # A last part of the carry, which has no gradient.
 
 
 class _Writer:
@@ -140,7 +184,7 @@ class _Writer:
 
     def project(self, x, width):
         """A product, in one of the ways that people spell it."""
-        depth, style = x.shape[-1], self.rng.integers(7)
+        depth, style = x.shape[-1], self.rng.integers(9)
         scale = 0.8 * depth**-0.5
         if style == 0:
             return x @ jnp.transpose(self.weight(width, depth, scale=scale))
@@ -154,7 +198,14 @@ class _Writer:
         if style == 3 and depth % 2 == width % 2 == 0:
             each = x.reshape(*self.batch, 2, -1) @ self.weight(depth // 2, width // 2, scale=scale)
             return each.swapaxes(-1, -2).reshape(*self.batch, width)
+        if style == 7 and len(self.batch) == 1:
+            kernel, stride = self.weight(3, 1, 2), self.pick([1, 2])
+            layout, padding = ("NWC", "WIO", "NWC"), [(self.pick([1, 2]), 3)]
+            x = lax.conv_general_dilated(x[..., None], kernel, [stride], padding, None, [2], layout)
+            return self.project(x.reshape(*self.batch, -1), width)
         w = self.weight(depth, width, scale=scale)
+        if style == 8:
+            return x @ w + jnp.asarray(w)[_bits(x)[..., -1] % 5]
         if style == 4:
             return jnp.tanh(x @ w) @ w.T @ w / 2
         if style == 5:
@@ -272,15 +323,28 @@ def with_trap(drawn, trap, seed):
         scaled = singular(jnp.concatenate([x, x / 2], -1) * params["gain"])[..., : x.shape[-1]]
         return drawn.step(params, carry, scaled, *key)
 
-    step = dict(
-        zip(TRAPS, (unused, rule_on_weight, rule_on_inputs, not_finite_at_zero), strict=True)
-    )
+    def counters(params, carry, x, *key):
+        """The untyped key runs ahead, and the count that the state reaches stays in the loop."""
+        *floats, (source, count) = carry
+        draw = jnp.vectorize(lambda k: jax.random.normal(k, (1,)), signature="(2)->(1)")
+        new, y = drawn.step(params, tuple(floats), x + draw(source) / 4 + count % 3 / 4, *key)
+        source = jnp.vectorize(lambda k: jax.random.split(k)[0], signature="(2)->(2)")(source)
+        return (*new, (source, count + (new[0][..., :1] < 50).astype(count.dtype) * 100)), y
+
+    steps = unused, rule_on_weight, rule_on_inputs, not_finite_at_zero, counters
+    step = dict(zip(TRAPS, steps, strict=True))
     drawn_with = dataclasses.replace(
         drawn, step=step[trap], params=drawn.params | {"gain": np.float32(0.8)}
     )
-    if trap != "unused":
+    if trap not in ("unused", "counters"):
         return drawn_with
-    fresh = drawn.reset_carry and (*drawn.reset_carry, None)
+    fresh, batch = drawn.reset_carry and (*drawn.reset_carry, None), drawn.carry[0].shape[:-1]
+    if trap == "counters":
+        integers = (
+            rng.integers(2**32, size=(*batch, 2), dtype=np.uint32),
+            np.zeros((*batch, 1), np.int8),
+        )
+        return dataclasses.replace(drawn_with, reset_carry=fresh, integers=integers)
     carry = (*drawn.carry, drawn.carry[0])
     return dataclasses.replace(drawn_with, carry=carry, reset_carry=fresh, has_log=True)
 
@@ -291,7 +355,12 @@ def call(drawn, implementation, function=jax_rnn.unroll):
     def run(params, carry, inputs, reset_carry):
         cell = functools.partial(drawn.step, params)
         options = {"reset_carry": reset_carry, "implementation": implementation, **drawn.options}
-        results = function(cell, carry, inputs, **options)
+        results = function(
+            cell, (*carry, drawn.integers) if drawn.integers else carry, inputs, **options
+        )
+        if drawn.integers and function is jax_rnn.unroll:
+            (*floats, integers), outputs = results
+            return (*floats, *((i % 97).astype(np.float32) for i in integers)), outputs
         is_cut = drawn.has_log and function is jax_rnn.unroll
         return tuple(part[:-1] for part in results) if is_cut else results
 

@@ -57,7 +57,10 @@ class HoistedScan(CompiledKernel):
         return f"a scan with {count} product{'s' * (count != 1)} left in the loop"
 
     def slower(self, loop: Loop, steps: int, platform: str | None) -> str | None:
-        if platform == "cpu" and not _products(self.inference.sweep.nodes):
+        nodes = self.inference.sweep.nodes
+        if platform == "cpu" and any(isinstance(node.op, ir.Opaque) for node in nodes):
+            return "on a CPU, hoisting gains nothing around such an operation"
+        if platform == "cpu" and not _products(nodes):
             return "the step has no product to move out of the loop"
         return None
 

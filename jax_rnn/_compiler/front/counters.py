@@ -83,7 +83,7 @@ def find(
         return needed
 
     def has_floats(leaves: set[Var]) -> bool:
-        return any(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in leaves)
+        return any(v.aval.size and jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in leaves)
 
     groups = [needed_by(var) for var in carry if is_wanted(var)]
     moved = set().union(*(group for group in groups if not has_floats(group)))

@@ -26,14 +26,12 @@ from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.shared import Shared
 from jax_rnn._engine.rows_apart import AXIS_RULES
 
-# These factorize or solve. On a CPU they are calls of LAPACK.
-SOLVERS = frozenset(["cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"])
 # No parameter of these holds a size of the batch.
-NAMES = SOLVERS | frozenset(
-    """bessel_i0e bessel_i1e conv_general_dilated cumlogsumexp digamma igamma igammac
-    lu_pivots_to_permutation nextafter polygamma reduce_prod reduce_window_max reduce_window_min
-    reduce_window_sum reduce_xor regularized_incomplete_beta select_and_scatter_add sort top_k
-    zeta""".split()  # noqa: SIM905
+NAMES = frozenset(
+    """bessel_i0e bessel_i1e cholesky conv_general_dilated cumlogsumexp digamma eigh igamma igammac
+    lu lu_pivots_to_permutation nextafter polygamma qr reduce_prod reduce_window_max
+    reduce_window_min reduce_window_sum reduce_xor regularized_incomplete_beta
+    select_and_scatter_add sort svd top_k triangular_solve zeta""".split()  # noqa: SIM905
 )
 
 

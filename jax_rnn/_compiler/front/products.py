@@ -19,6 +19,7 @@ from jax_rnn._compiler.ir.shared import Matrix, Shared
 # A matrix that serves several vectors of a row is held once for each, and so is its gradient,
 # unless the emitter has products of parts.
 _MOST_COPIED_WEIGHTS = 2**20
+_SHORT_RUN = 16  # An outer product is not laid out in runs of fewer columns, if it can help it.
 
 
 class _Side(NamedTuple):
@@ -188,6 +189,12 @@ def _within_a_row(
     order = min(
         range(a.ndim), summed_first, key=lambda o: strides.count_breaks(larger.transpose(o))
     )
+    is_outer_product = math.prod(left.sizes(left.summed)) == 1
+    if is_outer_product and math.prod(right.sizes(right.free)) < min(
+        _SHORT_RUN, math.prod(left.sizes(left.free))
+    ):
+        middle = batch + len(left.free)  # JAX mostly transposes such a one next.
+        order = [*range(batch), *range(middle, a.ndim), *range(batch, middle)]
     terms = builder.map(ir.Map("mul"), [a.transpose(order), b.transpose(order)], dtype)
     terms = terms.transpose(np.argsort(order))
     columns = builder.reduce("sum", terms, tuple(range(outer, terms.ndim)), dtype)

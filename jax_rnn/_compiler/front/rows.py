@@ -45,7 +45,7 @@ class NotForThisEmitter(Unsupported):
     """An operation that another emitter may have."""
 
     def __init__(self) -> None:
-        super().__init__("is not an operation that this implementation has", by_this_emitter=True)
+        super().__init__("is not one of the kernel's operations", by_this_emitter=True)
 
 
 def with_ones(shape: Shape, axes: Axes) -> Shape:

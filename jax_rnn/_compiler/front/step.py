@@ -42,8 +42,12 @@ class SplitStep:
         step, self._arguments, self._outputs = _traced(loop, arrays, target, skips)
         if settings.implementation is None:
             _check_quick_to_compile(step, math.prod(settings.batch_shape))
+
+        def cannot_be_held(var: Var) -> bool:
+            return not (target.accepts(var.aval.dtype) and var.aval.size)
+
         try:
-            self._split(step, target, lambda var: not target.accepts(var.aval.dtype))
+            self._split(step, target, cannot_be_held)
         except Unsupported:  # Noise may be drawn from a counter, or from an untyped key.
             moved = len(self._counters.old)
             if len(counters.find(step.equations, *_carries(step), lambda _: True).old) == moved:
@@ -239,6 +243,11 @@ def _traced(loop: Loop, arrays: Arrays, target: Target, skips: bool) -> tuple[St
     arguments = jax.tree.unflatten(jax.tree.structure(types), variables)
     flat, results = equations.flatten(closed, variables, keep_rules=True, keep_packed=keep_packed)
     carry, timed = jax.tree.leaves(arguments.carry), jax.tree.leaves(arguments.steps)
+    # An empty leaf, such as a history that is not kept, cannot change, and so can run ahead.
+    results[: len(carry)] = [
+        n if n.aval.size else old for old, n in zip(carry, results, strict=False)
+    ]
+    flat = equations.needed_for(flat, results)
     step = expanded(Step(flat, carry, timed, results), target)
     flat, results = equations.without_repeats(step.equations, step.results)
     _, outputs = jax.tree.unflatten(jax.tree.structure(result_types), results)
