@@ -103,6 +103,16 @@ def test_work_along_a_row_compiles_in_both_passes(operation):
     assert_like_scan(gradient, W, on=EMITTERS)
 
 
+def test_products_that_product_dtype_does_not_round_stay_unrounded():
+    def run(operation, **options):
+        return jax_rnn.unroll(
+            lambda h, x: twice(jnp.tanh(operation(jnp.asarray(W), h, x))), H, X, **options
+        )
+
+    for operation in (nested_scans, convolution):
+        assert_close(run(operation, product_dtype="bfloat16"), run(operation, implementation="xla"))
+
+
 def test_complex_numbers_keep_jaxs_convention_for_gradients():
     def loss(run, arrays):
         w, first, inputs = arrays

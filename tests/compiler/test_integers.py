@@ -44,6 +44,20 @@ def test_argmax_takes_the_first_nan_or_else_the_first_extreme(width):
             np.testing.assert_array_equal(got, [values.argmax(1), values.argmin(1)])
 
 
+@pytest.mark.parametrize("count", [1, 5, 19])
+def test_top_k_orders_ties_zeros_and_nan_as_xla_does(count):
+    choices = np.float32([0, -0.0, 1, 1, 2, -3, np.inf, -np.inf, np.nan])
+    values = np.random.default_rng(count).choice(choices, (30, 2, 19))
+    expected = jax.lax.top_k(values, count)
+
+    def cell(carry, _):
+        return (carry[0], jax.lax.top_k(carry[0], count)), None
+
+    first = values, jax.tree.map(jnp.zeros_like, expected)
+    got = jax_rnn.unroll(cell, first, None, length=2, implementation="cpu")[0][1]
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
+
+
 def refractory(w, carry, x):
     v, rest = carry
     fires = (v > 0.5) & (rest == 0)

@@ -78,6 +78,7 @@ def test_a_cut_program_and_a_buffer_of_another_type_are_refused():
         ("lookup", 1, 0, 1, "names no array"),
         ("sum_by_index", 1, 1, 2, "all of its array"),
         ("arg_max", 2, 0, 1, "columns are outside their slot"),
+        ("largest", 1, 2, 1, "more places than its parts have"),
         ("running_sum", 3, 0, 1, "whole number of parts"),
         ("int_fold_sum", 2, 0, 1, "columns are outside their slot"),
         ("int_div", 0, 0, 1, "names no slot"),

@@ -65,6 +65,7 @@ def test_rows_end_anywhere_in_any_block(ends, max_steps, kernels, monkeypatch):
     def sample(key):
         state = jax_rnn.zero_carry(GRU, 3), np.int32(ends or [99] * 3)
         limits = {"end_token": ends and 0, "max_steps": max_steps, "temperature": 0.8}
+        limits |= {"top_k": 9, "top_p": 0.9} if max_steps < 40 and ends else {}
         return decoding.sample(key, step, state, START, **limits)
 
     got, expected, calls = compiled_and_plain(sample, monkeypatch, KEY)

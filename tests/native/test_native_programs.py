@@ -88,10 +88,18 @@ def test_every_instruction_on_integers(operations):
 
 
 def test_indices_out_of_range_stay_inside_their_arrays(operations):
-    names = ["rows, filled", "along heads", "edge list", "ring buffer", "extremes", "convolution"]
+    names = [
+        "rows, filled",
+        "along heads",
+        "edge list",
+        "ring buffer",
+        "extremes",
+        "convolution",
+        "top k",
+    ]
     got, expected = (index_cases.outcome(names, 5, name) for name in ("cpu", "xla"))
     assert_close(got, expected, TOLERANCES["float32"][1])
-    wanted = "take lookup put add_at sum_by_index arg_max arg_min running_sum"
+    wanted = "take lookup put add_at sum_by_index arg_max arg_min largest running_sum"
     assert {*wanted.split(), "product_of_parts", "outer_of_parts"} <= operations
 
 

@@ -118,6 +118,11 @@ def _rotated(x):
 UNARY += [
     *(_hashed, _picked, _scattered, _rotated),
     lambda x: jnp.cumsum(x, -1) / x.shape[-1] + lax.cummax(x, x.ndim - 1, reverse=True) / 2,
+    lambda x: (
+        x
+        - lax.top_k(x, min(2, x.shape[-1]))[0].mean(-1, keepdims=True)
+        * jnp.cos(x / 9).prod(-1, keepdims=True)
+    ),
     lambda x: lax.fori_loop(0, 3, lambda i, y: jnp.sin(y + i * x / 4), x),
     lambda x: x.at[..., np.arange(x.shape[-1]) // 2].add(x[..., ::-1] / 2),
 ]

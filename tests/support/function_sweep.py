@@ -351,7 +351,8 @@ def check(case):
             cell = _cell(case, on_carry, arrays[0], np.float32(domain))
             default = jax_rnn.explain_unroll(cell, *arrays[1:]).partition(":")[0]
             outcomes[default] += 1
-            for name in [None, "hoisted"] if default == "cpu" else [None]:
+            is_hoisted_too = default == "cpu" or (default == "xla" and _hoists(cell, *arrays[1:]))
+            for name in [None, "hoisted"] if is_hoisted_too else [None]:
                 run = outcome(
                     functools.partial(jax_rnn.unroll, implementation=name), on_carry, modes
                 )
@@ -361,6 +362,15 @@ def check(case):
                     error.add_note(f"{case}, {on_carry=}, implementation={name}")
                     raise
     return outcomes
+
+
+def _hoists(*arguments):
+    try:
+        return bool(jax_rnn.explain_unroll(*arguments, implementation="hoisted"))
+    except ValueError as error:
+        if "cannot run this call" not in str(error):
+            raise
+        return False
 
 
 def _with_its_derivatives(outcome, arrays):

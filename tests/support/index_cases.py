@@ -42,6 +42,10 @@ WAYS = {
     "convolution": lambda t, h, i: lax.conv(
         h.reshape(-1, 2, 3), t[:2].reshape(2, 2, 3), [1], "SAME"
     ).reshape(-1, 6),
+    "top k": lambda t, h, i: jnp.tile(lax.top_k(h, 3)[0], 2) + t[lax.top_k(h, 2)[1][:, 1]] / 4,
+    "switch": by_row(
+        lambda t, h, i: lax.switch(i[0], [jnp.sin, jnp.cos, lambda v: v * v.prod()], h)
+    ),
     "one hot": lambda t, h, i: jax.nn.one_hot(i[:, 0], 6) @ t,
 }
 

@@ -146,6 +146,7 @@ enum Op : int {
   // to[i] is the place of the first NaN, or else extreme, in the i-th `extra` columns of a.
   kArgMax,
   kArgMin,
+  kLargest,  // The places of the largest, in order, in each of `offset` parts of `extra` columns.
   kRunningSum,  // Within each `extra` columns of a, and from their end if `offset` is set.
   // As kReduceSum to kFoldMin, without b, on integers of the type `offset`.
   kIntegerReduceSum,
@@ -177,7 +178,7 @@ constexpr bool IsOnMatrices(int op) { return op >= kPack && op <= kInt8Panels; }
 constexpr char kOtherOpNames[] =
     "fused load store permute reduce_sum reduce_max reduce_min fold_sum fold_max fold_min add_up "
     "pack pack_transposed product outer product_of_parts outer_of_parts "
-    "float32_panels bfloat16_panels int8_panels arg_max arg_min "
+    "float32_panels bfloat16_panels int8_panels arg_max arg_min largest "
     "running_sum int_reduce_sum int_reduce_max int_reduce_min int_fold_sum int_fold_max "
     "int_fold_min take lookup put add_at int_add_at sum_by_index";
 

@@ -64,6 +64,10 @@ class Checker {
     if (ReadsPanels(in_.op)) return OnPanels();
     if (in_.op >= kTake) return ByIndices();
     switch (in_.op) {
+      case kLargest:
+        Require(in_.offset > 0 && width % in_.offset == 0 && width / in_.offset <= extra,
+                "it asks for more places than its parts have");
+        return Operands(width, in_.offset * extra, 0, 0);
       case kRunningSum:
         Require(width % extra == 0, "its width is not a whole number of parts");
         return Operands(width, width, 0, 0);

@@ -50,6 +50,57 @@ void FindExtreme(const Routine& in, const Window& window) {
   }
 }
 
+// The best places so far among some floats, in a heap with the worst on top.
+class BestPlaces {
+ public:
+  BestPlaces(const float* values, int64_t length, float* heap)
+      : values_(values), last_(length - 1), heap_(heap) {}
+
+  // As XLA's `top_k`: floats are in the order of their bits, and of equal ones the earlier wins.
+  JAX_RNN_INLINE int64_t Rank(int64_t place) const {
+    const int32_t bits = IntegerAt(values_ + place);
+    return (bits ^ (bits >> 31 & 0x7fffffff)) * (int64_t{1} << 32) - place;
+  }
+  JAX_RNN_INLINE int64_t At(int64_t node) const {
+    return Least(uint32_t(IntegerAt(heap_ + node)), last_);
+  }
+
+  // Puts `place` at `node`, and lets it sink among the first `size`.
+  void Sink(int64_t place, int64_t node, int64_t size) const {
+    const int64_t rank = Rank(place);
+    for (int64_t child; (child = 2 * node + 1) < size; node = child) {
+      child += child + 1 < size && Rank(At(child + 1)) < Rank(At(child));
+      if (rank <= Rank(At(child))) break;
+      SetInteger(heap_ + node, At(child));
+    }
+    SetInteger(heap_ + node, place);
+  }
+
+ private:
+  const float* values_;
+  int64_t last_;
+  float* heap_;
+};
+
+void FindLargest(const Routine& in, const Window& window) {
+  const int64_t length = in.extra, parts = in.offset, count = in.width / parts;
+  for (int64_t r = 0; r < window.rows; ++r) {
+    for (int64_t part = 0; part < parts; ++part) {
+      float* const to = RowOf(in.to, window, r) + part * count;
+      const BestPlaces best(RowOf(in.from[0], window, r) + part * length, length, to);
+      for (int64_t place = count - 1; place >= 0; --place) best.Sink(place, place, count);
+      for (int64_t place = count; place < length; ++place) {
+        if (best.Rank(place) > best.Rank(best.At(0))) best.Sink(place, 0, count);
+      }
+      for (int64_t size = count - 1; size > 0; --size) {
+        const int64_t worst = best.At(0);
+        best.Sink(best.At(size), 0, size);
+        SetInteger(to + size, worst);
+      }
+    }
+  }
+}
+
 // `How` is kPut, kAddAt or kIntegerAddAt.
 template <int How>
 JAX_RNN_INLINE void WriteColumn(float* to, const float* from) {

@@ -253,6 +253,7 @@ RoutineFunction RoutineFor(int op, int extra, int offset, bool repeats) {
   static constexpr RoutineFunction later[] = {// Those after the products.
                                               FindExtreme<true>,
                                               FindExtreme<false>,
+                                              FindLargest,
                                               RunningSum,
                                               ReduceIntegers<kReduceSum, false>,
                                               ReduceIntegers<kReduceMax, false>,

@@ -23,7 +23,7 @@ from jax_rnn._transforms import groups
 _SMALL_STEP = 512  # The most floats in the carry's widest array, over all rows.
 _TYPES = np.float32, jnp.bfloat16, bool, np.int8, np.int16, np.int32, np.uint8, np.uint16, np.uint32
 _EXTRAS = (
-    *(ir.ArgReduce, ir.RunningSum, ir.Take, ir.Lookup, ir.Put, ir.SumByIndex),
+    *(ir.ArgReduce, ir.Largest, ir.RunningSum, ir.Take, ir.Lookup, ir.Put, ir.SumByIndex),
     *(ir.ProductOfParts, ir.OuterOfParts, ir.PackedProduct),
 )
 

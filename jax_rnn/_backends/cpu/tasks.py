@@ -97,6 +97,8 @@ def _task(node: Node, saved_columns: list[int]) -> Task:
             return Task(f"int_{name}", node, refs, extra=count, offset=code)
         case ir.ArgReduce(kind):
             return Task(f"arg_{kind}", node, refs, extra=refs[0].width // node.width)
+        case ir.Largest(length):
+            return Task("largest", node, refs, extra=length, offset=refs[0].width // length)
         case ir.RunningSum(length, reverse):
             return Task("running_sum", node, refs, extra=length, offset=int(reverse))
         case ir.Take(size):

@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 
+from jax_rnn._base.tracing import nested_equations
 from jax_rnn._base.types import PyTree
 from jax_rnn._compiler.emitter import MOST_NODES, Target, Unsupported
 from jax_rnn._compiler.front import complex_pairs, equations, inner_loops
@@ -54,6 +55,19 @@ def expanded(step: Step, target: Target) -> Step:
     if any(is_complex(var.aval) for e in step.on_the_path() for var in e.outputs):
         step = _with_pairs(step)
     return step
+
+
+def check_rounding_reaches_products(step: Step) -> None:
+    """`product_dtype` rounds only plain products of floats, where an emitter would round all."""
+    path = step.on_the_path()
+    has_pairs = any(is_complex(var.aval) for equation in path for var in equation.outputs)
+    for equation in step.equations if has_pairs else path:
+        inner = {eqn.primitive.name for eqn in nested_equations([equation.eqn])}
+        is_hidden = equation.name == "scan" or is_complex(equation.outputs[0].aval)
+        if "conv_general_dilated" in inner or (is_hidden and "dot_general" in inner):
+            raise Unsupported(
+                f"{equation.describe()} has products that `product_dtype` does not round"
+            )
 
 
 def _replaced(

@@ -75,7 +75,9 @@ def apply(
 ) -> Value:
     """`values` holds the indices too, in their places."""
     access, (whole, *starts) = _access(equation), values
-    part = None if equation.name in _READS else starts.pop(-(equation.name[0] == "s"))
+    part = None
+    if equation.name not in _READS:
+        part = starts.pop(0 if equation.name == "dynamic_update_slice" else -1)
     if 0 in access.whole + access.part:
         raise Unsupported("indexes an array that is empty")
     axes = _batch_axes_of_the_part(access, whole, starts, part)

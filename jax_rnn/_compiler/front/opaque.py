@@ -29,7 +29,7 @@ from jax_rnn._engine.rows_apart import AXIS_RULES
 # No parameter of these holds a size of the batch.
 NAMES = frozenset(
     """bessel_i0e bessel_i1e cholesky conv_general_dilated cumlogsumexp digamma eigh igamma igammac
-    lu lu_pivots_to_permutation nextafter polygamma qr reduce_prod reduce_window_max
+    lu lu_pivots_to_permutation nextafter polygamma qr reduce_window_max
     reduce_window_min reduce_window_sum reduce_xor regularized_incomplete_beta
     select_and_scatter_add sort svd top_k triangular_solve zeta""".split()  # noqa: SIM905
 )

@@ -75,7 +75,39 @@ def _accumulate(builder: Builder, equation: Equation, rows: Rows) -> Rows:
     return rows._replace(columns=np.moveaxis(view, -1, axis))
 
 
+def _multiply_along(builder: Builder, equation: Equation, rows: Rows) -> Rows:
+    over = tuple(map(int, equation.params["axes"]))
+    if set(over) & set(rows.axes):
+        raise MixesRows
+    view = np.moveaxis(rows.columns, over, range(len(over)))
+    view = view.reshape(-1, *view.shape[len(over) :])
+    while half := len(view) // 2:
+        halves = [view[:half], view[half : 2 * half]]
+        view = np.concatenate([builder.map(ir.Map("mul"), halves, rows.dtype), view[2 * half :]])
+    return Rows(view.reshape(view.shape[1:]), without_axes(rows.axes, over), rows.dtype)
+
+
+def top_k(builder: Builder, equation: Equation, rows: Value) -> list[Value] | None:
+    """The values and their places. None unless they are floats."""
+    assert isinstance(rows, Rows)
+    axis, count = equation.params.get("axis", -1) % rows.columns.ndim, equation.params["k"]
+    if not jnp.issubdtype(rows.dtype, jnp.floating) or not count:
+        return None
+    view = _with_axis_last(rows, axis)
+    *shape, length = view.shape
+    width = view.size // length * count
+    places = builder.view(builder.extra(ir.Largest(length), [view], width, _INDEX), (*shape, count))
+    firsts = builder.constant(np.arange(0, view.size, length, _INDEX).reshape(*shape, 1))
+    columns = builder.map(ir.Map("add"), [places, firsts], _INDEX)
+    values = builder.view(
+        builder.extra(ir.Take(1), [columns, view], width, rows.dtype), places.shape
+    )
+    pairs = (values, rows.dtype), (places, _INDEX)
+    return [Rows(np.moveaxis(each, -1, axis), rows.axes, dtype) for each, dtype in pairs]
+
+
 RULES = {
+    "reduce_prod": _multiply_along,
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(["argmax", "argmin"], _find_extreme),
     **dict.fromkeys(CUMULATIVE, _accumulate),

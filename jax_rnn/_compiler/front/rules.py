@@ -75,6 +75,9 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
         return shared_rules.apply(equation, shared)
     if name == "conv_general_dilated" and (sums := convolutions.apply(builder, equation, *values)):
         return [sums]
+    if name == "top_k" and builder.has(ir.Largest) and understood.is_known(equation):
+        if ranked := reductions.top_k(builder, equation, *values):
+            return ranked
     if name in opaque.NAMES:
         return opaque.apply(builder, equation, values)
     if name == packed.PRODUCT:
@@ -101,8 +104,9 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
     views, axes = LAYOUTS[name](equation, axes, *(each.columns for each in operands))
     views = views if isinstance(views, list) else [views]
     for view in views:
-        builder.check(view.shape, dtype)
-    return [Rows(view, axes, dtype) for view in views]
+        builder.check((view.size or 1,), dtype)
+    pairs = zip(views, equation.outputs, strict=True)
+    return [Rows(v, axes, dtype) if v.size else shared_rules.empty(var.aval) for v, var in pairs]
 
 
 def _index(builder: Builder, equation: Equation, values: Sequence[Value]) -> Value:
@@ -138,7 +142,11 @@ def _elementwise(builder: Builder, equation: Equation, operands: list[Rows]) -> 
             scaled = builder.map(ir.Map("mul"), [result, x], dtype)
             result = builder.map(ir.Map("add"), [scaled, coefficient], dtype)
     elif equation.name == "select_n" and (len(views) != 3 or operands[0].dtype != bool):
-        raise Unsupported("does not choose between two values by a boolean")
+        result = np.broadcast_arrays(*views)[1]
+        for number, case in enumerate(views[2:], 1):
+            least = builder.constant(np.array(number, operands[0].dtype))
+            is_chosen = builder.map(ir.Map("ge"), [views[0], least], np.dtype(bool))
+            result = builder.map(ir.Map("select_n"), [is_chosen, result, case], dtype)
     elif equation.name == "bitcast_convert_type":
         if operands[0].dtype.itemsize != dtype.itemsize:
             raise Unsupported("changes the size of the elements")

@@ -142,13 +142,9 @@ class _Sorter:
 
     def _guess(self, var: Var) -> bool:
         """Takes a result that was not reached for rows, if it starts as they do, or else shared."""
-        shape, rows = (
-            var.aval.shape,
-            dict(zip(self.row_axes, self.builder.batch_shape, strict=True)),
-        )
-        if not all(shape[axis : axis + 1] == (size,) for axis, size in rows.items()):
-            self.values[var] = Shared(shape, var.aval.dtype, leaf=var)
-            return not set(rows.values()) & set(shape)
+        if not self._starts_as_rows(var.aval.shape):
+            self.values[var] = Shared(var.aval.shape, var.aval.dtype, leaf=var)
+            return set(self.builder.batch_shape).isdisjoint(var.aval.shape)
         try:
             self.values[var] = self._input(var, self.row_axes)
         except Unsupported:
@@ -164,18 +160,34 @@ class _Sorter:
 
     def _try_on_rows(self, equation: Equation) -> None:
         if any(self.level(v) == _Level.CARRY and self._is_opaque(v) for v in equation.inputs):
-            raise _FollowsFailure("it follows an operation that cannot be compiled")
+            raise _FollowsFailure(
+                f"{equation.describe()} takes a value whose batch axis cannot be followed"
+            )
         # A kernel's operands all vary alike, and a rule holds only for the types that it was given.
         varying = {compat.varying_axes(var.aval) for var in self._arrays(equation)}
         if equation.has_rule and varying - {self.varying}:
             raise Unsupported(f"{equation.describe()} takes an array that devices share")
         if equation.name in understood.ELEMENTWISE:
             equation.inputs = [self._spread(var, equation) for var in equation.inputs]
-        results = rules.apply(self.builder, equation, list(map(self.read, equation.inputs)))
+        operands = list(map(self.read, equation.inputs))
+        results = rules.apply(self.builder, equation, operands)
+        if equation.has_rule and any(isinstance(r, Shared) and r.is_timed for r in results):
+            # It passes an input on, as the guard of packed weights does.
+            results = rules.apply(self.builder, equation, list(map(self._by_row, operands)))
         if any(isinstance(result, Shared) and result.is_total for result in results):
             raise Unsupported(f"{equation.describe()} mixes the rows of the batch")
         self.values.update(zip(equation.outputs, results, strict=True))
         self.on_rows.add(equation)
+
+    def _by_row(self, value: Value) -> Value:
+        """If its first axes prove not to be the batch, what reads it will refuse."""
+        if isinstance(value, Shared) and value.is_timed and self._starts_as_rows(value.shape):
+            return self.builder.as_rows(value, self.row_axes)
+        return value
+
+    def _starts_as_rows(self, shape: Shape) -> bool:
+        rows = zip(self.row_axes, self.builder.batch_shape, strict=True)
+        return all(shape[axis : axis + 1] == (size,) for axis, size in rows)
 
     def _arrays(self, equation: Equation) -> list[Var]:
         return [var for var in equation.inputs if not var.is_literal]

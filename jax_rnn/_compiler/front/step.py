@@ -20,7 +20,7 @@ from jax_rnn._compiler.front import complex_pairs, counters, equations
 from jax_rnn._compiler.front.arrays import Layout, Timed
 from jax_rnn._compiler.front.core import Core
 from jax_rnn._compiler.front.equations import Equation, Var, free_vars
-from jax_rnn._compiler.front.expanding import Step, expanded
+from jax_rnn._compiler.front.expanding import Step, check_rounding_reaches_products, expanded
 from jax_rnn._compiler.front.split import split
 from jax_rnn._compiler.ir.nodes import PackedProduct
 from jax_rnn._engine import loop as loops
@@ -248,7 +248,10 @@ def _traced(loop: Loop, arrays: Arrays, target: Target, skips: bool) -> tuple[St
         n if n.aval.size else old for old, n in zip(carry, results, strict=False)
     ]
     flat = equations.needed_for(flat, results)
-    step = expanded(Step(flat, carry, timed, results), target)
+    step = Step(flat, carry, timed, results)
+    if loop.settings.product_dtype:
+        check_rounding_reaches_products(step)
+    step = expanded(step, target)
     flat, results = equations.without_repeats(step.equations, step.results)
     _, outputs = jax.tree.unflatten(jax.tree.structure(result_types), results)
     return Step(flat, carry, timed, results), arguments, outputs

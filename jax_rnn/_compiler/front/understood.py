@@ -77,9 +77,10 @@ _INDEXING = "dimension_numbers indices_are_sorted unique_indices"
 PARAMETERS: Mapping[str, Mapping[str, _Judge]] = {
     **ELEMENTWISE,
     **IDENTITIES,
-    **_each("reduce_and reduce_max reduce_min reduce_or reduce_sum", "axes"),
+    **_each("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum", "axes"),
     **_each("argmax argmin", "axes index_dtype"),
     **_each("cummax cummin cumprod cumsum", "axis reverse"),
+    **_each("top_k", "k axis is_stable"),
     **_each("broadcast_in_dim", "shape broadcast_dimensions"),
     **_each("concatenate", "dimension"),
     **_each("pad", "padding_config"),

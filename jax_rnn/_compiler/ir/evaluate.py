@@ -111,6 +111,9 @@ class Values:
                 parts = arrays[0].reshape(*leading, node.width, -1)
                 find = lax.argmax if kind == "max" else lax.argmin
                 return find(parts, parts.ndim - 1, node.dtype)
+            case ir.Largest(length):
+                parts = arrays[0].reshape(*leading, -1, length)
+                return lax.top_k(parts, node.width // parts.shape[-2])[1].reshape(*leading, -1)
             case ir.RunningSum(length, reverse):
                 parts = arrays[0].reshape(*leading, -1, length)
                 return lax.cumsum(parts, parts.ndim - 1, reverse).reshape(*leading, -1)

@@ -120,6 +120,13 @@ class ArgReduce:
 
 
 @dataclasses.dataclass(frozen=True)
+class Largest:
+    """The places that `lax.top_k` gives within each `length` of its floats."""
+
+    length: int
+
+
+@dataclasses.dataclass(frozen=True)
 class RunningSum:
     """The cumulative sums within each `length` of its floats."""
 
@@ -207,7 +214,7 @@ Total: TypeAlias = Sum | Outer | OuterOfParts | SumByIndex | OpaqueSum  # No nod
 # A gradient saves the results of these, and never repeats them.
 Costly: TypeAlias = Product | ProductOfParts | PackedProduct | Opaque
 Op: TypeAlias = (
-    Input | Number | Vector | Map | Join | Permute | Reduce | Fold | ArgReduce | RunningSum
+    Input | Number | Vector | Map | Join | Permute | Reduce | Fold | ArgReduce | Largest | RunningSum
     | Take | Lookup | Put | Costly | Total
 )  # fmt: skip
 

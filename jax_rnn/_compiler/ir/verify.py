@@ -74,6 +74,10 @@ def _fits_its_inputs(node: Node) -> bool:
             return len(widths) == 2 and widths[0] * widths[1] == node.width * parts**2
         case ir.ArgReduce():
             return len(widths) == 1 and widths[0] % node.width == 0 and node.dtype == np.int32
+        case ir.Largest(length):
+            parts, rest = divmod(sum(widths), length)
+            fits = len(widths) == 1 and rest == node.width % parts == 0 and node.width <= widths[0]
+            return fits and node.dtype == np.int32
         case ir.RunningSum(length):
             return keeps_type and widths == [node.width] and node.width % length == 0
         case ir.Take() | ir.Lookup() | ir.Put() | ir.SumByIndex():
