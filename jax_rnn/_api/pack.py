@@ -188,8 +188,8 @@ def check_product_dtype(product_dtype: DTypeLike | None, params: PyTree = ()) ->
 
 
 @jax.custom_jvp
-def _for_inference(arrays: list[jax.Array]) -> list[jax.Array]:
-    return arrays
+def _for_inference(array: jax.Array) -> jax.Array:
+    return array
 
 
 @_for_inference.defjvp
@@ -203,9 +203,5 @@ def _refuse_derivatives(primals: PyTree, tangents: PyTree) -> NoReturn:
 
 def without_derivatives(tree: PyTree) -> PyTree:
     """The same tree, but differentiating through it is an error."""
-    leaves, structure = jax.tree.flatten(tree)
-    traced = [i for i, leaf in enumerate(leaves) if has_tracers(leaf) and is_float(leaf)]
-    guarded = dict(
-        zip(traced, _for_inference([leaves[i] for i in traced]) if traced else [], strict=True)
-    )
-    return jax.tree.unflatten(structure, [guarded.get(i, leaf) for i, leaf in enumerate(leaves)])
+    # Each leaf has its own guard, so that the compiler still sees which depend on the carry.
+    return jax.tree.map(lambda a: _for_inference(a) if has_tracers(a) and is_float(a) else a, tree)

@@ -136,7 +136,7 @@ def explain_unroll(
 
     Returns:
         One line that starts with the implementation's name. If the cell cannot be compiled, it
-        names the operation and your line of code.
+        names each obstacle, your line of code, and what to write instead if there is a way.
 
     Examples:
         >>> import jax.numpy as jnp, jax_rnn

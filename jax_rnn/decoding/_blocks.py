@@ -63,7 +63,8 @@ def generate(
     if compat.is_on("jax_disable_jit") or not _are_plain((first, tokens)) or 0 in tokens.shape:
         return _step_by_step(advance, first, tokens)
     first = loop.as_loop_carry(first, ())
-    cell, constants = loop.trace_cell(lambda p, _, time: advance(p, time), first, None, 1, True)
+    one_step = first, None, jax.ShapeDtypeStruct((), jnp.int32)
+    cell, constants = tracing.trace(lambda progress, _, time: advance(progress, time), *one_step)
     if not _are_plain(constants) or not cell.can_be_kept or _size((constants, first)) > _MOST_BYTES:
         return _step_by_step(lambda p, time: cell(constants, p, None, time), first, tokens)
     rows, steps = tokens.shape

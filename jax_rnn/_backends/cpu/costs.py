@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jax_rnn._backends.cpu import cores
 from jax_rnn._base.tracing import nested_equations
 from jax_rnn._compiler.ir import nodes as ir
 from jax_rnn._compiler.ir.nodes import Node
@@ -15,6 +16,7 @@ _FEWEST_USES = 4  # Rows times steps.
 _FEW_OPERATIONS, _VECTOR, _SMALL_STEP = 12, 16, 4096
 _WEIGHTS_AN_ELEMENT = 6  # So many multiplications in a product cost one elementwise result.
 _MOST_BROADCAST_SHARE = 0.25
+_SECOND_CACHE_BYTES = 2**20
 
 
 def unpacks_weights(loop: Loop, inference: Sweep) -> str | None:
@@ -34,6 +36,9 @@ def why_slower(inference: Sweep, rows: int, steps: int) -> str | None:
     others = [node for node in nodes if node.inputs and not isinstance(node.op, ir.Costly)]
     if weights <= _FEW_WEIGHTS and widest <= _NARROW:
         return "the cell is too narrow to gain from being compiled"
+    packed = [node.op.place for node in nodes if isinstance(node.op, ir.PackedProduct)]
+    if sum(place.size_in_bytes for place in packed) > _SECOND_CACHE_BYTES and rows < cores.usable():
+        return "the hand-written kernel shares so large a step among more threads"
     if weights and rows * steps < _FEWEST_USES:
         return "packing the weights would take longer than so few steps"
     is_small = widest < _VECTOR or rows * widest < _SMALL_STEP

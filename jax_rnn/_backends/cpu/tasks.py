@@ -110,7 +110,9 @@ def _task(node: Node, saved_columns: list[int]) -> Task:
             return Task(name, node, refs, extra=size, offset=refs[0].width)
         case ir.Map("bitcast"):
             return Task("copy", node, refs)
-        case ir.Map(name) if name != "select_n" and any(is_integer(r.dtype) for r in (*refs, node)):
+        case ir.Map(name) if name != "select_n" and any(
+            map(is_integer, (refs[0].dtype, node.dtype))
+        ):
             return _on_integers(name, node)
         case ir.Map("convert"):
             return Task("nonzero" if node.dtype == bool else "copy", node, refs)

@@ -1,6 +1,6 @@
 """Keys and counters in the carry that no float of it reaches. They can run ahead of the rest.
 
-A small scan finds their value at each step. They are then inputs, so noise is drawn before the loop.
+A small scan finds their values at all steps. They are then inputs, so noise is drawn beforehand.
 """
 
 from collections.abc import Callable, Mapping, Sequence

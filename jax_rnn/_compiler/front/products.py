@@ -70,8 +70,10 @@ def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
 def packed_product(builder: Builder, equation: Equation, v: Value, *weights: Value) -> Rows:
     """A product with weights that `pack` has laid out."""
     fixed = [each for each in weights if isinstance(each, Shared) and not each.is_timed]
-    if not isinstance(v, Rows) or len(fixed) < len(weights):
+    if len(fixed) < len(weights):
         raise Unsupported("multiplies by packed weights that change between steps")
+    if isinstance(v, Shared):  # XLA has worked on it, as on an embedding.
+        v = builder.as_rows(v, tuple(range(len(builder.batch_shape))))
     *leading, _ = v.columns.shape
     if len(leading) in v.axes:
         raise MixesRows

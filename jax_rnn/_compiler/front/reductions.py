@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rnn._compiler.emitter import Unsupported
+from jax_rnn._compiler.front import understood
 from jax_rnn._compiler.front.equations import Equation
 from jax_rnn._compiler.front.layouts import without_axes
 from jax_rnn._compiler.front.rows import Builder, MixesRows, Rows, Value, total_in_shape
@@ -88,8 +89,9 @@ def _multiply_along(builder: Builder, equation: Equation, rows: Rows) -> Rows:
 
 
 def top_k(builder: Builder, equation: Equation, rows: Value) -> list[Value] | None:
-    """The values and their places. None unless they are floats."""
-    assert isinstance(rows, Rows)
+    """The values and their places. None unless they are floats, and the emitter ranks those."""
+    if not (isinstance(rows, Rows) and builder.has(ir.Largest) and understood.is_known(equation)):
+        return None
     axis, count = equation.params.get("axis", -1) % rows.columns.ndim, equation.params["k"]
     if not jnp.issubdtype(rows.dtype, jnp.floating) or not count:
         return None
@@ -97,7 +99,7 @@ def top_k(builder: Builder, equation: Equation, rows: Value) -> list[Value] | No
     *shape, length = view.shape
     width = view.size // length * count
     places = builder.view(builder.extra(ir.Largest(length), [view], width, _INDEX), (*shape, count))
-    firsts = builder.constant(np.arange(0, view.size, length, _INDEX).reshape(*shape, 1))
+    firsts = builder.constant(np.arange(0, view.size, length, dtype=_INDEX).reshape(*shape, 1))
     columns = builder.map(ir.Map("add"), [places, firsts], _INDEX)
     values = builder.view(
         builder.extra(ir.Take(1), [columns, view], width, rows.dtype), places.shape

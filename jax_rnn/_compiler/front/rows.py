@@ -125,7 +125,11 @@ class Builder:
             raise MixesRows
         spans_rows = axes if value.shape else ()
         if value.is_timed or not all(map(value.is_uniform, spans_rows)):
-            if self._lift is None or tuple(value.shape[a] for a in spans_rows) != self.batch_shape:
+            if (
+                self._lift is None
+                or tuple(value.shape[a] for a in spans_rows if a < len(value.shape))
+                != self.batch_shape
+            ):
                 raise Unsupported("takes a value that is neither shared nor one for each row")
             return self._lift(value, axes)
         shape = with_ones(value.shape, spans_rows)

@@ -70,21 +70,20 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
     ):
         understood.check(equation)
         return values
+    if len(equation.outputs) == 1 and equation.outputs[0].aval.size == 0:
+        return [shared_rules.empty(equation.outputs[0].aval)]  # As `associative_scan` makes.
     shared = [value for value in values if isinstance(value, Shared)]
+    if name == packed.PRODUCT and (len(shared) < len(values) or shared[0].is_timed):
+        return [products.packed_product(builder, equation, *values)]
     if len(shared) == len(values):
         return shared_rules.apply(equation, shared)
     if name == "conv_general_dilated" and (sums := convolutions.apply(builder, equation, *values)):
         return [sums]
-    if name == "top_k" and builder.has(ir.Largest) and understood.is_known(equation):
-        if ranked := reductions.top_k(builder, equation, *values):
-            return ranked
+    if name == "top_k" and (ranked := reductions.top_k(builder, equation, *values)):
+        return ranked
     if name in opaque.NAMES:
         return opaque.apply(builder, equation, values)
-    if name == packed.PRODUCT:
-        return [products.packed_product(builder, equation, *values)]
     understood.check(equation)
-    if len(equation.outputs) == 1 and equation.outputs[0].aval.size == 0:
-        return [shared_rules.empty(equation.outputs[0].aval)]  # As `associative_scan` makes.
     if name == "concatenate":
         values = [
             value for value, var in zip(values, equation.inputs, strict=True) if var.aval.size

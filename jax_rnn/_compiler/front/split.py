@@ -15,6 +15,7 @@ from jax_rnn._compiler.front import (
     equations,
     obstacles,
     opaque,
+    packed,
     reductions,
     rules,
     shared_rules,
@@ -122,13 +123,15 @@ class _Sorter:
 
     def _may_follow_inputs(self, equation: Equation) -> bool:
         """Work on integers, such as an embedding or a draw's bits, is left to XLA."""
+        if equation.name == packed.PRODUCT:  # XLA would have to unpack the weights.
+            return True
         types = [var.aval.dtype for var in (*equation.inputs, *equation.outputs)]
         is_for_xla = equation.name in _BETTER_OUTSIDE or any(map(is_integer, types))
         return not is_for_xla and not any(map(self._is_opaque, equation.inputs))
 
     def obstacles_among(self, path: Sequence[Equation]) -> dict[Equation, Unsupported]:
         """Tries the equations again, past each that fails. The sorter is spoiled by it."""
-        found, lost = {}, set()
+        found, lost = {}, set[Var]()
         for equation in path:
             if equation in self.on_rows:
                 continue
@@ -169,21 +172,11 @@ class _Sorter:
             raise Unsupported(f"{equation.describe()} takes an array that devices share")
         if equation.name in understood.ELEMENTWISE:
             equation.inputs = [self._spread(var, equation) for var in equation.inputs]
-        operands = list(map(self.read, equation.inputs))
-        results = rules.apply(self.builder, equation, operands)
-        if equation.has_rule and any(isinstance(r, Shared) and r.is_timed for r in results):
-            # It passes an input on, as the guard of packed weights does.
-            results = rules.apply(self.builder, equation, list(map(self._by_row, operands)))
+        results = rules.apply(self.builder, equation, list(map(self.read, equation.inputs)))
         if any(isinstance(result, Shared) and result.is_total for result in results):
             raise Unsupported(f"{equation.describe()} mixes the rows of the batch")
         self.values.update(zip(equation.outputs, results, strict=True))
         self.on_rows.add(equation)
-
-    def _by_row(self, value: Value) -> Value:
-        """If its first axes prove not to be the batch, what reads it will refuse."""
-        if isinstance(value, Shared) and value.is_timed and self._starts_as_rows(value.shape):
-            return self.builder.as_rows(value, self.row_axes)
-        return value
 
     def _starts_as_rows(self, shape: Shape) -> bool:
         rows = zip(self.row_axes, self.builder.batch_shape, strict=True)
@@ -239,9 +232,9 @@ def split(
     recurrent = needed_for(dependent, new_carry)
     if found or not sorter.failures.keys().isdisjoint(recurrent):
         paths = [set(needed_for(recurrent, [var])) for var in new_carry]
-        for equation, error in sorter.obstacles_among(recurrent).items():
+        for equation, reason in sorter.obstacles_among(recurrent).items():
             names = [n for n, path in zip(carry.values(), paths, strict=True) if equation in path]
-            found.append(Obstacle(error, equation, names))
+            found.append(Obstacle(reason, equation, names))
         failures = (sorter.failures[e] for e in recurrent if e in sorter.failures)
         raise obstacles.refusal(found or [Obstacle(next(failures))])
     for var, name in zip(new_carry, carry.values(), strict=True):

@@ -19,7 +19,7 @@ from jax_rnn._compiler.emitter import MOST_COLUMNS, MOST_NODES, Target, Unsuppor
 from jax_rnn._compiler.front import complex_pairs, counters, equations
 from jax_rnn._compiler.front.arrays import Layout, Timed
 from jax_rnn._compiler.front.core import Core
-from jax_rnn._compiler.front.equations import Equation, Var, free_vars
+from jax_rnn._compiler.front.equations import Var, free_vars
 from jax_rnn._compiler.front.expanding import Step, check_rounding_reaches_products, expanded
 from jax_rnn._compiler.front.split import split
 from jax_rnn._compiler.ir.nodes import PackedProduct

@@ -151,7 +151,7 @@ def _for_each_row(function: Callable[..., jax.Array], arrays: list[jax.Array]) -
 
 def _indexed(op: ir.Take | ir.Put, indices: jax.Array, *vectors: jax.Array) -> jax.Array:
     """For one row. In `lax`, an index below zero does not count from the end."""
-    indices, *vectors = vary_like([indices, *vectors], indices, vectors)
+    indices, vectors = vary_like((indices, vectors), indices, vectors)
     entries = [vector.reshape(-1, op.size) for vector in vectors]
     if isinstance(op, ir.Take):
         taken = lax.GatherDimensionNumbers((1,), (0,), (0,))

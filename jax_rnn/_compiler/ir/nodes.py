@@ -213,10 +213,9 @@ class OpaqueSum:
 Total: TypeAlias = Sum | Outer | OuterOfParts | SumByIndex | OpaqueSum  # No node reads one.
 # A gradient saves the results of these, and never repeats them.
 Costly: TypeAlias = Product | ProductOfParts | PackedProduct | Opaque
-Op: TypeAlias = (
-    Input | Number | Vector | Map | Join | Permute | Reduce | Fold | ArgReduce | Largest | RunningSum
-    | Take | Lookup | Put | Costly | Total
-)  # fmt: skip
+ByIndex: TypeAlias = Take | Lookup | Put
+AlongRow: TypeAlias = Reduce | Fold | ArgReduce | Largest | RunningSum
+Op: TypeAlias = Input | Number | Vector | Map | Join | Permute | AlongRow | ByIndex | Costly | Total
 
 
 def shared_values(op: Op) -> tuple[Shared, ...]:
