@@ -18,12 +18,15 @@ from jax_rnn._engine.devices import on_each_platform
 from jax_rnn._engine.loop import Arrays, Loop, RunLoop
 from jax_rnn._engine.settings import Settings
 from jax_rnn._engine.time import Rules, Steps
+from jax_rnn._transforms import autodiff
 
 # docs/decoding.md states these. A longer block wastes more steps after the last row has ended, and
 # a shorter one starts the kernel more often. So blocks grow once the rows have proved to be long.
 _EARLY_BLOCK, _EARLY_STEPS, _LATE_BLOCK = 16, 48, 64
 # Each thread holds a copy of the weights. Larger ones stay in no cache, and nothing is gained.
 _MOST_BYTES = 16 * 2**20
+# The hand-written kernel gives each thread a part of the weights, which wins from here on.
+_MOST_KERNEL_BYTES = 4 * 2**20
 
 
 class Progress(NamedTuple):
@@ -65,7 +68,7 @@ def generate(
     first = loop.as_loop_carry(first, ())
     one_step = first, None, jax.ShapeDtypeStruct((), jnp.int32)
     cell, constants = tracing.trace(lambda progress, _, time: advance(progress, time), *one_step)
-    if not _are_plain(constants) or not cell.can_be_kept or _size((constants, first)) > _MOST_BYTES:
+    if not _is_worth_compiling(cell, (constants, first)):
         return _step_by_step(lambda p, time: cell(constants, p, None, time), first, tokens)
     rows, steps = tokens.shape
     settings = Settings(
@@ -87,6 +90,14 @@ def _even_size(steps: int, most: int) -> int:
     return -(-steps // -(-steps // most))
 
 
+def _is_worth_compiling(cell: tracing.Traced, arrays: PyTree) -> bool:
+    if cell.jaxpr.effects or not cell.can_be_kept or not _are_plain(arrays):
+        return False
+    kernels = filter(autodiff.request_of, tracing.nested_equations(cell.jaxpr.eqns))
+    of_kernels = [var.aval for eqn in kernels for var in eqn.invars]
+    return _size(arrays) <= _MOST_BYTES and _size(of_kernels) <= _MOST_KERNEL_BYTES
+
+
 def _are_plain(arrays: PyTree) -> bool:
     """Whether their types have known sizes, and say nothing of devices."""
     return not any(
@@ -98,7 +109,7 @@ def _are_plain(arrays: PyTree) -> bool:
 
 
 def _size(arrays: PyTree) -> int:
-    return sum(t.size * t.dtype.itemsize for t in map(jax.typeof, jax.tree.leaves(arrays)))
+    return sum(t.size * t.dtype.itemsize for t in map(compat.type_of, jax.tree.leaves(arrays)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,7 @@ def split_key(keys):
 
 def fold_counter(counts):
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(3), counts)
-    return counts + 1, normal_rows(keys)
+    return counts + 1, normal_rows(keys) * jax.random.uniform(keys[0], (16,))
 
 
 NOISES = {
@@ -47,7 +47,7 @@ def test_noise_from_the_carry_is_the_scans_bit_for_bit(kind, options):
         def loss(w):
             def cell(carry, x):
                 source, noise = advance(carry[1])
-                h = jnp.tanh(carry[0] @ w + x + noise)
+                h = jnp.tanh(carry[0] @ w * jnp.sort(x).mean() + x + noise)
                 return (h, source), (h, noise)
 
             (_, last), (hs, noises) = jax_rnn.unroll(

@@ -221,6 +221,19 @@ def test_a_cell_that_would_be_slower_compiled_runs_as_the_scan(rows, steps, unit
     assert jax_rnn.explain_unroll(cell, *arrays, implementation="cpu").startswith("cpu")
 
 
+def test_attention_to_a_long_memory_runs_as_the_scan():
+    def line(positions):
+        memory, w = jnp.zeros((2, positions, 128)), jnp.zeros((128, 128))
+
+        def cell(h, x):
+            scores = nn.softmax(jnp.einsum("bph,bh->bp", memory, h @ w))
+            return jnp.tanh(x + scores @ jnp.zeros((positions, 128))), h
+
+        return jax_rnn.explain_unroll(cell, jnp.zeros((2, 128)), jnp.zeros((2, 9, 128)))
+
+    assert line(8).startswith("cpu") and "memory of its own" in line(200)
+
+
 def kernels_in(function, *arguments):
     with jax.default_device(jax.devices("cpu")[0]):
         text = jax.jit(function).lower(*arguments).as_text()

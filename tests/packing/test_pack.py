@@ -157,12 +157,12 @@ def test_a_stream_gives_the_sequence_and_copies_no_weights(dtype):
     assert share < {"float32": 1.05, "bfloat16": 0.55, "int8": 0.3}[dtype]
 
 
-def test_a_cell_that_steps_on_packed_weights_keeps_their_kernel():
+def test_a_cell_that_steps_on_packed_weights_keeps_them_packed():
     case = packed(draw(LSTMSpec(12, 20), 4, 5), "int8")
     arguments = functools.partial(jax_rnn.step, case.spec, case.params), case.carry, case.inputs
     assert_close(jax_rnn.unroll(*arguments), rnn_cases.infer(case, "cpu"))
-    assert "xla: the scan, because the cell calls the kernel" in jax_rnn.explain_unroll(*arguments)
-    assert jax_rnn.explain_unroll(*arguments, implementation="cpu").startswith("cpu: the cell")
+    assert "packed_product" in jax_rnn.explain_unroll(*arguments, verbose=True)
+    assert_close(jax_rnn.unroll(*arguments, implementation="hoisted"), rnn_cases.infer(case, "cpu"))
 
 
 def test_vmap_over_weights_and_rows():

@@ -16,7 +16,8 @@ _FEWEST_USES = 4  # Rows times steps.
 _FEW_OPERATIONS, _VECTOR, _SMALL_STEP = 12, 16, 4096
 _WEIGHTS_AN_ELEMENT = 6  # So many multiplications in a product cost one elementwise result.
 _MOST_BROADCAST_SHARE = 0.25
-_SECOND_CACHE_BYTES = 2**20
+_MOST_FIXED = 2**14
+_SECOND_CACHE_BYTES, _MOST_PACKED_BYTES = 2**20, 2**22
 
 
 def unpacks_weights(loop: Loop, inference: Sweep) -> str | None:
@@ -37,8 +38,12 @@ def why_slower(inference: Sweep, rows: int, steps: int) -> str | None:
     if weights <= _FEW_WEIGHTS and widest <= _NARROW:
         return "the cell is too narrow to gain from being compiled"
     packed = [node.op.place for node in nodes if isinstance(node.op, ir.PackedProduct)]
-    if sum(place.size_in_bytes for place in packed) > _SECOND_CACHE_BYTES and rows < cores.usable():
-        return "the hand-written kernel shares so large a step among more threads"
+    most_bytes = _SECOND_CACHE_BYTES if rows < cores.usable() else _MOST_PACKED_BYTES
+    if sum(place.size_in_bytes for place in packed) > most_bytes:
+        return "the hand-written kernel shares such large weights among threads"
+    fixed = [n for n in nodes if isinstance(n.op, ir.Input) and n.op.kind == "fixed"]
+    if sum(node.width for node in fixed) > _MOST_FIXED:
+        return "each row has so large a memory of its own that few rows would share a product"
     if weights and rows * steps < _FEWEST_USES:
         return "packing the weights would take longer than so few steps"
     is_small = widest < _VECTOR or rows * widest < _SMALL_STEP

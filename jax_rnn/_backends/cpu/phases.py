@@ -48,7 +48,20 @@ def phases_of(tasks: list[Task], schedule: Schedule, is_small: bool) -> dict[Tas
     """If a step `is_small`, starting a task costs as much as doing it, so all that can leaves the
     step. Otherwise tasks stay beside their neighbours, and their values in the first cache."""
     phases = _earliest(tasks, schedule, is_small)
-    return phases if is_small else _delayed(phases, schedule)
+    return _with_fixed_loaded_once(phases if is_small else _delayed(phases, schedule))
+
+
+def _with_fixed_loaded_once(phases: dict[Task, Phase]) -> dict[Task, Phase]:
+    """A row's constants, such as an attention's memory, can last if only the step reads them."""
+    can_last: dict[Node | None, bool] = {}
+    for task, phase in phases.items():
+        for ref in task.refs:  # A join would have its piece made in its own place.
+            is_in_step = phase.section == Section.STEP and task.op != "join"
+            can_last[ref.node] = can_last.get(ref.node, True) and is_in_step
+    loads = [
+        task for task in phases if task.op == "load" and task.place and task.place.kind == "fixed"
+    ]
+    return phases | {task: Phase(Section.BEGIN) for task in loads if can_last.get(task.node)}
 
 
 def _is_reached(task: Task, schedule: Schedule) -> bool:

@@ -120,7 +120,7 @@ class Memory:
                 slot = slot or self.new_slot(Room.TILE, root.width)
                 tiles[slot] = span[-1]
             else:
-                in_step = all(phase.section == Section.STEP for phase in phases)
+                in_step = all(phase.section in (Section.BEGIN, Section.STEP) for phase in phases)
                 slot = self.new_slot(Room.COHORT if in_step else Room.BLOCK, root.width)
             self.places.update((node, slot.at(column)) for node, column in families[root])
 

@@ -105,7 +105,8 @@ class Builder:
     def constant(self, values: np.ndarray) -> np.ndarray:
         """The view of an array that is known now."""
         shared = Shared((values.size,), values.dtype, lambda: jnp.asarray(values.ravel()))
-        op = ir.Number.of(values.item()) if values.size == 1 else ir.Vector(shared)
+        is_number = values.size == 1 and values.itemsize < 8  # A wider integer may not be a float.
+        op = ir.Number.of(values.item()) if is_number else ir.Vector(shared)
         return self.view(self.graph.add(op, [], values.size, values.dtype), values.shape)
 
     def input(self, op: ir.Input, shape: Shape, dtype: np.dtype, axes: Axes) -> Rows:

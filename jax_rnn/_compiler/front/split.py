@@ -225,7 +225,7 @@ def split(
         with contextlib.suppress(Unsupported):  # Then XLA works on it first.
             sorter.add_input(var, _Level.INPUT)
     for equation in steps:
-        sorter.add(equation)
+        sorter.add(dataclasses.replace(equation))  # The sorter changes operands.
 
     everything = sorter.equations
     dependent = [e for e in everything if sorter.level(e.outputs[0]) == _Level.CARRY]
