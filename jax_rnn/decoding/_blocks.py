@@ -125,7 +125,7 @@ class _Program:
         for platform, way in self.routes:
             if platform == "cpu":  # There the hoisted scan is no faster than the plain loop.
                 way = way._replace(emitters=tuple(e for e in way.emitters if e.platform))
-            runs[platform] = choice.compile_loop(way, self.block, arrays)[0]
+            runs[platform] = choice.compile_loop(way, self.block, arrays)
         return on_each_platform(runs, self._run, arrays, tokens)
 
     def _run(self, run_block: RunLoop | None, arrays: Arrays, tokens: Array) -> PyTree:

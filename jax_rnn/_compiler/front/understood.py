@@ -46,12 +46,12 @@ def _each(primitives: str, parameters: str = "", **judges: _Judge) -> dict[str, 
 ELEMENTWISE = {
     **_each(
         """abs acos acosh add add_any and asin asinh atan atan2 atanh ceil clamp cosh div eq erf
-        erf_inv erfc floor ge gt is_finite le lgamma lt max min ne neg not one_minus_square or pow
+        erf_inv floor ge gt is_finite le lgamma lt max min ne neg not one_minus_square or pow
         rem select_n sign sinh square sub xor
         clz population_count shift_left shift_right_arithmetic shift_right_logical"""
     ),
     **_each(
-        "cbrt cos exp exp2 expm1 log log1p log2 logistic rsqrt sin sqrt tan tanh",
+        "cbrt cos erfc exp exp2 expm1 log log1p log2 logistic rsqrt sin sqrt tan tanh",
         accuracy=_is_not_a_tolerance,
     ),
     **_each("bitcast_convert_type", "new_dtype"),
