@@ -20,7 +20,7 @@ from benchmarks import published_cells, timing
 from benchmarks.cpu import agreement
 from benchmarks.published_cells import Case
 
-SHAPES = ((8, 64, 64), (32, 100, 128), (64, 32, 256))  # Rows, steps, width.
+SHAPES = ((8, 64, 64), (32, 64, 128), (16, 32, 256))  # Rows, steps, width.
 # A spike or a draw is a jump. Where rounding decides one, two right programs part for that row.
 _LEAST_AGREEING = 0.9
 

@@ -21,6 +21,8 @@ constexpr int64_t kCacheFloats = 1 << 17;   // What stays in a core's second cac
 // Waking a thread costs about as much as so many multiplications and additions.
 constexpr double kWakeWork = 4e5;
 constexpr double kElementWork = 6;  // One element of any other instruction, in the same unit.
+constexpr double kColumnWork = 24;  // One that is moved alone, by its index.
+constexpr int64_t kRowsSharingIndices = 4;  // As in vector/indexing.h.
 
 // A slot's rows leave room to write a whole vector from any column.
 int64_t StrideOf(const Slot& slot) { return SpreadStride(slot.width + (slot.width % 16 ? 15 : 0)); }
@@ -33,8 +35,13 @@ struct Shape {
   Shape(const Program& program, const Job& job, const Sequences& sequences,
         const Threads& threads) {
     double row_work = 0;
+    int64_t least_tile = 1;
     for (int64_t at = program.starts[kBefore]; at < program.starts[kEnd]; ++at) {
       const Instruction& in = program.code[at];
+      if (in.op >= kTake && in.op <= kSumByIndex && in.extra == 1 && in.width >= 16) {
+        row_work += in.width * kColumnWork;
+        least_tile = kRowsSharingIndices;
+      }
       row_work += in.width * (IsOnMatrices(in.op) ? in.extra * in.parts() : kElementWork);
     }
     const bool has_outer = std::any_of(program.code.begin(), program.code.end(),
@@ -65,7 +72,7 @@ struct Shape {
     rows[kBlock] = std::min(
         {block, within(kCohortFloats, floats[kBlock]), rows[kCohort] * sequences.longest()});
     rows[kBlock] = std::max(rows[kBlock], rows[kCohort]);
-    rows[kTile] = std::min(rows[kBlock], within(kTileFloats, floats[kTile]));
+    rows[kTile] = std::min(rows[kBlock], std::max(least_tile, within(kTileFloats, floats[kTile])));
   }
 };
 
