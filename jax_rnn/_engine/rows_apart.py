@@ -270,8 +270,8 @@ AXIS_RULES: dict[str, _AxisRule] = {
         """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
         bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
         digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma ge gt igamma igammac imag
-        integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul mulhi ne neg
-        nextafter not one_minus_square or polygamma polynomial population_count pow real
+        integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi ne
+        neg nextafter not one_minus_square or polygamma polynomial population_count pow real
         reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
         shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
         device_put mesh_cast name pvary reshard sharding_constraint stop_gradient

@@ -123,7 +123,14 @@ def test_complex_numbers_keep_jaxs_convention_for_gradients():
                 + jnp.roll(z, 1, 1).conj() @ w / 3
                 + x * z.imag / 4
             )
-            z = jnp.where(z.real > -9, z / (2 + abs(z) + 0.1j * z**2), 0) + x.real @ w
+            z = (
+                jnp.where(
+                    z.real > -9,
+                    jnp.tanh(z / 9) * jnp.log(z + 9) / 4 + z / (2 + abs(z) + 0.1j * z**2),
+                    0,
+                )
+                + x.real @ w
+            )
             return z, (z, jnp.angle(z))
 
         last, (zs, angles) = run(cell, first, inputs)
@@ -220,7 +227,7 @@ def test_explain_names_every_obstacle_its_leaf_and_a_way_round():
         h = carry["h"] @ W + x
         h = lax.while_loop(lambda v: v.max() > 9, jnp.tanh, h - h.mean())
         key = jax.vmap(jax.random.fold_in)(carry["key"], h.argmax(1))
-        return {"h": h + h[jnp.arange(4), h.argmin(1)][:, None], "key": key}, h
+        return {"h": h + h[h.argmin(1)], "key": key}, h
 
     first = {"h": H, "key": NOISES["typed"][1]}
     obstacles = jax_rnn.explain_unroll(cell, first, X).split("; and ")

@@ -46,6 +46,11 @@ WAYS = {
     "switch": by_row(
         lambda t, h, i: lax.switch(i[0], [jnp.sin, jnp.cos, lambda v: v * v.prod()], h)
     ),
+    "by row numbers": lambda t, h, i: (
+        h.at[jnp.arange(len(h)), i[:, 0]].set(h[jnp.arange(len(h)), i[:, 1]] * t[0, 0])
+        + h.at[jnp.arange(len(h))[:, None], i].add(h[jnp.arange(len(h))[:, None], i[:, ::-1]])
+    ),
+    "searched": by_row(lambda t, h, i: t[jnp.searchsorted(np.float32([-9, -0.0, 0.3, 9]), h[0])]),
     "one hot": lambda t, h, i: jax.nn.one_hot(i[:, 0], 6) @ t,
 }
 

@@ -116,6 +116,11 @@ def _exp(a: Pair) -> Pair:
     return Pair(size * lax.cos(a.imag), size * lax.sin(a.imag))
 
 
+def _tanh(a: Pair) -> Pair:
+    real, imag = lax.tanh(a.real), lax.tan(a.imag)
+    return _divide(Pair(real, imag), Pair(jnp.ones_like(real), real * imag))
+
+
 def _convert(equation: Equation, operand: Any) -> Any:
     aval, pair = equation.outputs[0].aval, _as_pair(operand)
     if is_complex(aval):
@@ -148,10 +153,12 @@ _RULES: dict[str, Callable[..., Any]] = {
     "exp": lambda _, a: _exp(a.full()),
     "imag": lambda _, a: a.full().imag,
     "integer_pow": lambda equation, a: _power(a, equation.params["y"]),
+    "log": lambda _, a: Pair(lax.log(_modulus(*a.full())), lax.atan2(a.full().imag, a.real)),
     "mul": lambda _, a, b: _times(a, b),
     "ne": lambda _, a, b: ~_equal(a.full(), b.full()),
     "real": lambda _, a: a.real,
     "square": lambda _, a: _times(a, a),
+    "tanh": lambda _, a: _tanh(a.full()),
 }
 
 

@@ -22,6 +22,7 @@ class Var:
 
     aval: Any
     value: Any = None
+    integers: np.ndarray | None = None  # If the jaxpr computes it from literals alone.
 
     @property
     def is_literal(self) -> bool:
@@ -102,18 +103,16 @@ def flatten(
         keep_packed: Whether a product with packed weights is one equation.
     """
     equations: list[Equation] = []
-    integers: dict[Var, np.ndarray | None] = {}
     literals: dict[Hashable, Var] = {}
 
     def add(eqn: Any, inputs: list[Var], place: Any) -> list[Var]:
-        values = [integers.get(var, var.value) for var in inputs]
+        values = [var.value if var.integers is None else var.integers for var in inputs]
         places = range(len(inputs))[indices.OPERANDS.get(eqn.primitive.name, slice(0))]
         is_known = all(indices.is_known(values[n]) for n in places)
         known = {n: np.asarray(values[n]) for n in places if is_known}
         others = [var for n, var in enumerate(inputs) if n not in known]
-        outputs = [Var(var.aval) for var in eqn.outvars]
+        outputs = [Var(var.aval, integers=indices.evaluate(eqn, values)) for var in eqn.outvars]
         equations.append(Equation(eqn, others, outputs, place, known))
-        integers.update(dict.fromkeys(outputs, indices.evaluate(eqn, values)))
         return outputs
 
     def call(closed: Any, arguments: Sequence[Var], outer: Any) -> list[Var]:

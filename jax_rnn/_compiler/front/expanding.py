@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from jax_rnn._base.tracing import nested_equations
 from jax_rnn._base.types import PyTree
 from jax_rnn._compiler.emitter import MOST_NODES, Target, Unsupported
-from jax_rnn._compiler.front import complex_pairs, equations, inner_loops
+from jax_rnn._compiler.front import complex_pairs, equations, inner_loops, row_numbers
 from jax_rnn._compiler.front.complex_pairs import Pair, is_complex
 from jax_rnn._compiler.front.equations import Equation, Var
 from jax_rnn._compiler.ir import nodes as ir
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 def expanded(step: Step, target: Target) -> Step:
-    """With inner loops written out, convolutions parted, and complex numbers as pairs."""
+    """With inner loops written out, row numbers paired, convolutions parted and complex as pairs."""
     keep_packed = ir.PackedProduct in target.extras
 
     def unroll(loop: Equation) -> _Expansion:
@@ -50,6 +50,7 @@ def expanded(step: Step, target: Target) -> Step:
         step = _replaced(step, loops, unroll)
         if len(step.on_the_path()) > MOST_NODES:
             raise Unsupported(f"the step has more than {MOST_NODES} operations")
+    step = _with_row_numbers_paired(step)
     if ir.ProductOfParts not in target.extras:  # That does one deep product faster than two.
         step = _with_convolutions_parted(step)
     if any(is_complex(var.aval) for e in step.on_the_path() for var in e.outputs):
@@ -95,6 +96,18 @@ def _inlined(
         closed, jax.tree.leaves(arguments), keep_rules=True, source=place.source
     )
     return added, jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _with_row_numbers_paired(step: Step) -> Step:
+    makers = {var: equation for equation in step.equations for var in equation.outputs}
+    found = {e: pairing for e in step.on_the_path() if (pairing := row_numbers.find(e, makers))}
+    by_result = {equation.outputs[0]: pairing for equation, pairing in found.items()}
+
+    def pair(each: Equation) -> _Expansion:
+        paired = functools.partial(row_numbers.paired, each, by_result[each.outputs[0]])
+        return _inlined(paired, each, *each.inputs)
+
+    return _replaced(step, found, pair) if found else step
 
 
 def _with_convolutions_parted(step: Step) -> Step:

@@ -13,7 +13,7 @@ _FOR_KEYS = (
     "a key in the carry must advance whatever the floats of the carry are; or pass `key` to "
     "`unroll`, and draw from the step's key"
 )
-_FOR_INDICES = "index each row with `jnp.take_along_axis` or `jax.vmap`, not with `jnp.arange`"
+_FOR_INDICES = "give each row its own index, with `jnp.take_along_axis` or `jax.vmap`"
 # By the start of an operation's name, and by words in the reason.
 _ADVICE = (
     ("", "works in key", _FOR_KEYS),
@@ -24,6 +24,9 @@ _ADVICE = (
     ("cond", "", "compute both branches, and choose with `jnp.where`"),
     ("gather", "mixes the rows", _FOR_INDICES),
     ("scatter", "mixes the rows", _FOR_INDICES),
+    ("scatter", "neither shared", _FOR_INDICES),
+    ("dynamic_", "neither shared", _FOR_INDICES),
+    ("custom_", "cannot be followed", "draw noise outside the function that has the custom rule"),
     ("reduce_", "mixes the rows", "if each row was meant, give the reduction an `axis`"),
     ("reshape", "batch axis", "keep the batch axis apart, as in `x.reshape(len(x), -1)`"),
     ("dot_general", "a product in", "cast the factors to floats"),

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.front import (
@@ -96,6 +98,12 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
         raise Unsupported("pads a shared array with a row's own value")
     axes = common_axes(values)
     operands = [builder.as_rows(value, axes) for value in values]
+    if name in ("le_to", "lt_to"):  # As `jnp.searchsorted` compares.
+        compare = functools.partial(_in_total_order, lax.le if name == "le_to" else lax.lt)
+        views = np.broadcast_arrays(*(each.columns for each in operands))
+        return [
+            _traced(builder, equation, compare, [Rows(v, axes, values[0].dtype) for v in views])
+        ]
     if name in understood.ELEMENTWISE:
         return [_elementwise(builder, equation, operands)]
     if name in reductions.RULES:
@@ -106,6 +114,16 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
         builder.check((view.size or 1,), dtype)
     pairs = zip(views, equation.outputs, strict=True)
     return [Rows(v, axes, dtype) if v.size else shared_rules.empty(var.aval) for v, var in pairs]
+
+
+def _in_total_order(compare: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    def rank(array: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        bits = lax.bitcast_convert_type(array, np.dtype(f"i{array.dtype.itemsize}"))
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+    return compare(*map(rank, arrays))
 
 
 def _index(builder: Builder, equation: Equation, values: Sequence[Value]) -> Value:

@@ -21,6 +21,7 @@ from jax_rnn._compiler.front import (
     shared_rules,
     understood,
 )
+from jax_rnn._compiler.front.complex_pairs import is_complex
 from jax_rnn._compiler.front.equations import Equation, Var, free_vars, needed_for
 from jax_rnn._compiler.front.obstacles import Obstacle
 from jax_rnn._compiler.front.rows import Axes, Builder, Rows, Value
@@ -133,12 +134,16 @@ class _Sorter:
         """Tries the equations again, past each that fails. The sorter is spoiled by it."""
         found, lost = {}, set[Var]()
         for equation in path:
-            if equation in self.on_rows:
+            if equation in self.on_rows or equation.name == "complex":  # Its reader is to blame.
                 continue
+            is_followed = lost.isdisjoint(equation.inputs)
             try:
                 self._try_on_rows(equation)
+                lost.update(() if is_followed else equation.outputs)
             except Unsupported as error:
-                if lost.isdisjoint(equation.inputs) and not isinstance(error, _FollowsFailure):
+                if is_followed and any(is_complex(var.aval) for var in equation.inputs):
+                    found[equation] = Unsupported(f"{equation.describe()} takes complex numbers")
+                elif is_followed and not isinstance(error, _FollowsFailure):
                     found[equation] = error
                 lost.update(var for var in equation.outputs if not self._guess(var))
         return found

@@ -78,6 +78,7 @@ PARAMETERS: Mapping[str, Mapping[str, _Judge]] = {
     **ELEMENTWISE,
     **IDENTITIES,
     **_each("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum", "axes"),
+    **_each("le_to lt_to"),
     **_each("argmax argmin", "axes index_dtype"),
     **_each("cummax cummin cumprod cumsum", "axis reverse"),
     **_each("top_k", "k axis is_stable"),
