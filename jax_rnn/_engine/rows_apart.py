@@ -114,7 +114,7 @@ class _Walk:
         result: _Rows = _Mixed.MIXED
         if name == "reshape" and params["dimensions"] is None:
             result = _reshaped(operands[0], eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape)
-        elif rule := _AXIS_RULES.get(name):
+        elif rule := AXIS_RULES.get(name):
             result = _joined(
                 _moved(rows, lambda axis, number=number: rule(eqn, number, axis))  # type: ignore[misc]
                 for number, rows in enumerate(operands)
@@ -265,13 +265,13 @@ def _each(names: str, rule: _AxisRule) -> dict[str, _AxisRule]:
     return dict.fromkeys(names.split(), rule)
 
 
-_AXIS_RULES: dict[str, _AxisRule] = {
+AXIS_RULES: dict[str, _AxisRule] = {
     **_each(
         """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
         bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
         digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma ge gt igamma igammac imag
-        integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul mulhi ne neg
-        nextafter not one_minus_square or polygamma polynomial population_count pow real
+        integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi ne
+        neg nextafter not one_minus_square or polygamma polynomial population_count pow real
         reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
         shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
         device_put mesh_cast name pvary reshard sharding_constraint stop_gradient
@@ -300,6 +300,7 @@ _AXIS_RULES: dict[str, _AxisRule] = {
     "fft": _fft,
     "gather": _gather,
     "pad": _pad,
+    "select_and_scatter_add": _window,
     "stack": lambda eqn, _, axis: axis + (axis >= eqn.params["axis"]),
     "top_k": _top_k,
     "transpose": lambda eqn, _, axis: list(eqn.params["permutation"]).index(axis),

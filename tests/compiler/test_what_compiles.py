@@ -114,9 +114,9 @@ def test_jax_rnn_step_compiles_inside_a_cell(emitter):
         (lambda x: x.T, "mixes the rows"),
         (lambda x: x.at[1:].set(x[:3]), "mixes the rows"),
         (lambda x: x.at[0].add(1.0), "mixes the rows"),
-        (lambda x: jnp.sort(x), r"`sort` at .*test_what_compiles.py:\d+"),
-        (lambda x: jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1) + x, "`argmax`"),
-        (lambda x: lax.fori_loop(0, 2, lambda _, y: jnp.sin(y), x), "`scan`"),
+        (lambda x: jnp.sort(x, 0), r"`sort` at .*test_what_compiles.py:\d+.* mixes the rows"),
+        (lambda x: x[x.argmax(1)], "`gather` at .* mixes the rows"),
+        (lambda x: lax.fori_loop(0, 2000, lambda _, y: jnp.sin(y), x), "`scan`"),
         (lambda x: functools.reduce(lambda y, _: lax.sin(y), range(4100), x), "4096 operations"),
     ],
 )
@@ -219,6 +219,19 @@ def test_a_cell_that_would_be_slower_compiled_runs_as_the_scan(rows, steps, unit
     arrays = jnp.zeros((rows, units)), jnp.zeros((rows, steps, units))
     assert jax_rnn.explain_unroll(cell, *arrays).startswith(start)
     assert jax_rnn.explain_unroll(cell, *arrays, implementation="cpu").startswith("cpu")
+
+
+def test_attention_to_a_long_memory_runs_as_the_scan():
+    def line(positions):
+        memory, w = jnp.zeros((2, positions, 128)), jnp.zeros((128, 128))
+
+        def cell(h, x):
+            scores = nn.softmax(jnp.einsum("bph,bh->bp", memory, h @ w))
+            return jnp.tanh(x + scores @ jnp.zeros((positions, 128))), h
+
+        return jax_rnn.explain_unroll(cell, jnp.zeros((2, 128)), jnp.zeros((2, 9, 128)))
+
+    assert line(8).startswith("cpu") and "memory of its own" in line(200)
 
 
 def kernels_in(function, *arguments):

@@ -16,8 +16,10 @@ from jax_rnn._compiler.ir import strides
 from jax_rnn._compiler.ir.nodes import Ref
 from jax_rnn._compiler.ir.shared import Matrix, Shared
 
-# A matrix that serves several vectors of a row is held once for each, and so is its gradient.
+# A matrix that serves several vectors of a row is held once for each, and so is its gradient,
+# unless the emitter has products of parts.
 _MOST_COPIED_WEIGHTS = 2**20
+_SHORT_RUN = 16  # An outer product is not laid out in runs of fewer columns, if it can help it.
 
 
 class _Side(NamedTuple):
@@ -65,6 +67,23 @@ def dot_general(builder: Builder, equation: Equation, *values: Value) -> Value:
     return _within_a_row(builder, equation, pair, sides)
 
 
+def packed_product(builder: Builder, equation: Equation, v: Value, *weights: Value) -> Rows:
+    """A product with weights that `pack` has laid out."""
+    fixed = [each for each in weights if isinstance(each, Shared) and not each.is_timed]
+    if len(fixed) < len(weights):
+        raise Unsupported("multiplies by packed weights that change between steps")
+    if isinstance(v, Shared):  # XLA has worked on it, as on an embedding.
+        v = builder.as_rows(v, tuple(range(len(builder.batch_shape))))
+    *leading, _ = v.columns.shape
+    if len(leading) in v.axes:
+        raise MixesRows
+    op = ir.PackedProduct(equation.params["static"], *fixed)
+    vectors = v.columns.reshape(math.prod(leading), -1)
+    nodes = [builder.extra(op, [vector], op.place.columns, v.dtype) for vector in vectors]
+    columns = np.stack([builder.graph.columns(node.whole) for node in nodes])
+    return v._replace(columns=columns.reshape(*leading, -1))
+
+
 def _check_types(equation: Equation) -> None:
     """Emitters multiply floats as they are. XLA would first cast them to a narrower result."""
     *factors, result = (var.aval.dtype for var in (*equation.inputs, *equation.outputs))
@@ -92,10 +111,15 @@ def _times_weights(
     graph, dtype = builder.graph, equation.outputs[0].aval.dtype
     shape = side.sizes(side.batch + side.free) + of_weights.sizes(of_weights.free)
     builder.check(shape, dtype)
-    matrix = _matrix(weights, of_weights, math.prod(side.sizes(side.free)))
+    repeats, precision = math.prod(side.sizes(side.free)), equation.params["precision"]
     vector = graph.gather(rows.columns.transpose(side.batch + side.free + side.summed))
-    product = ir.Product(matrix, equation.params["precision"])
-    columns = graph.columns(graph.product(vector, product, dtype))
+    if repeats > 1 and not side.batch and builder.has(ir.ProductOfParts):
+        of_parts = ir.ProductOfParts(_matrix(weights, of_weights, 1), precision)
+        result = graph.add(of_parts, [vector], math.prod(shape), dtype).whole
+    else:
+        product = ir.Product(_matrix(weights, of_weights, repeats), precision)
+        result = graph.product(vector, product, dtype)
+    columns = graph.columns(result)
 
     batch, free = len(side.batch), len(side.free)
     order = list(range(len(shape)))
@@ -128,12 +152,14 @@ def _outer(builder: Builder, equation: Equation, pair: list[Rows], sides: list[_
     """A sum over the rows: the gradient of a matrix."""
     aval, (left, right) = equation.outputs[0].aval, sides
     blocks, repeats = math.prod(left.sizes(left.batch)), math.prod(left.sizes(left.summed))
+    outer: ir.Op = ir.Outer(blocks * repeats, equation.params["precision"])
+    if repeats > 1 and not left.batch and builder.has(ir.OuterOfParts):
+        outer, repeats = ir.OuterOfParts(repeats, equation.params["precision"]), 1
     _check_copies(repeats, math.prod(aval.shape))
     refs = [
         builder.graph.gather(rows.columns.transpose(side.batch + side.summed + side.free))
         for rows, side in zip(pair, sides, strict=True)
     ]
-    outer = ir.Outer(blocks * repeats, equation.params["precision"])
 
     def total(refs: list[Ref], shape: Shape) -> Shared:
         node = builder.graph.add(outer, refs, repeats * math.prod(shape), aval.dtype)
@@ -165,6 +191,12 @@ def _within_a_row(
     order = min(
         range(a.ndim), summed_first, key=lambda o: strides.count_breaks(larger.transpose(o))
     )
+    is_outer_product = math.prod(left.sizes(left.summed)) == 1
+    if is_outer_product and math.prod(right.sizes(right.free)) < min(
+        _SHORT_RUN, math.prod(left.sizes(left.free))
+    ):
+        middle = batch + len(left.free)  # JAX mostly transposes such a one next.
+        order = [*range(batch), *range(middle, a.ndim), *range(batch, middle)]
     terms = builder.map(ir.Map("mul"), [a.transpose(order), b.transpose(order)], dtype)
     terms = terms.transpose(np.argsort(order))
     columns = builder.reduce("sum", terms, tuple(range(outer, terms.ndim)), dtype)
