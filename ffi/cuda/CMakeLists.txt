@@ -1,7 +1,8 @@
 # No CUDA toolkit is needed: driver.h declares what is used, and NVRTC compiles kernel/ at run time.
 # The library carries that folder's text, so that it always fits the handler.
 set(entries "")
-foreach(name arguments.h device.cuh numbers.cuh planes.cuh boxes.cuh tables.cuh products.cuh)
+foreach(name arguments.h device.cuh numbers.cuh integers.cuh planes.cuh boxes.cuh tables.cuh
+             products.cuh)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernel/${name})
   file(READ kernel/${name} text)
   string(APPEND entries "{\"${name}\", R\"header(${text})header\"},\n")

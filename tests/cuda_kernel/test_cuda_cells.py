@@ -14,7 +14,7 @@ from cuda_kernel.cells import arrays_of_gated, assert_like_scan, gated, normal, 
 from jax import lax
 
 import jax_rnn
-from jax_rnn._backends.cuda import expressions, planner
+from jax_rnn._backends.cuda import planner
 from jax_rnn._backends.cuda.layout import Link
 from jax_rnn._compiler.ir.operations import OPERATIONS
 
@@ -23,7 +23,19 @@ with pytest.MonkeyPatch.context() as patch:
     from benchmarks import cell_zoo
 
 LINKS = list(simulation.PLANS)
-NOT_OF_FLOATS = {"and", "clamp", "convert", "not", "or", "select_n", "xor"}
+NOT_OF_FLOATS = {
+    "and",
+    "bitcast",
+    "clamp",
+    "clz",
+    "convert",
+    "not",
+    "or",
+    "population_count",
+    "select_n",
+    "xor",
+}
+NOT_OF_FLOATS |= {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
 
 
 @pytest.mark.parametrize(
@@ -37,9 +49,19 @@ def test_the_zoo(number):
         assert_like_scan(cell.step, cell.params, carry, normal(9, 4, 3), **flags)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_drawn_cells(link, seed):
-    cell_fuzz.check(cell_fuzz.draw(400 + 10 * LINKS.index(link) + seed), "cuda")
+def is_taken(drawn):
+    """The grammar also has lookups and the like, which it hands on."""
+    try:
+        line = cell_fuzz.call(drawn, "cuda", jax_rnn.explain_unroll)(*cell_fuzz.arrays(drawn))
+    except ValueError:
+        return False
+    return "gradients are" not in line
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_drawn_cells(link, number):
+    first = 400 + 100 * LINKS.index(link) + 20 * number
+    cell_fuzz.check(next(filter(is_taken, map(cell_fuzz.draw, range(first, first + 20)))), "cuda")
 
 
 def shifted(w, h, x):
@@ -187,7 +209,7 @@ def test_every_operation_on_ordinary_and_special_numbers():
             (a > 0) ^ ~(b > 0) | (a > b) & (b > 1),
         )
         yield from (a.astype(jnp.bfloat16), a.astype(jnp.float16), a.astype(bool))
-        for name in sorted(expressions.OPERATIONS.keys() & OPERATIONS.keys() - NOT_OF_FLOATS):
+        for name in sorted(OPERATIONS.keys() - NOT_OF_FLOATS):
             operation = OPERATIONS[name]
             for extra in integers.get(name, [()]):
                 yield operation.function(*(a, b)[: operation.arity], *extra)

@@ -25,6 +25,8 @@ DEVICE u32 word_from_lane(u32 word, int lane) { return __shfl_sync(~0u, word, la
 
 DEVICE u32 float_to_bits(float value) { return __float_as_uint(value); }
 DEVICE float bits_to_float(u32 word) { return __uint_as_float(word); }
+DEVICE int count_ones(u32 word) { return __popc(word); }
+DEVICE int leading_zeros(u32 word) { return __clz(word); }
 
 DEVICE u32 to_tf32(float value) {
   u32 word;

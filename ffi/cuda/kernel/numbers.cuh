@@ -17,9 +17,16 @@ DEVICE float widen(float value) { return value; }
 DEVICE float widen(BFloat16 value) { return bits_to_float(u32{value.bits} << 16); }
 DEVICE float widen(Float16 value) { return from_float16(value.bits); }
 DEVICE bool widen(Boolean value) { return value.bits; }
+DEVICE int widen(int value) { return value; }
+DEVICE u32 widen(u32 value) { return value; }
 
 template <class Stored, class T>
 DEVICE Stored narrow(T value) {
+  return Stored(value);
+}
+
+template <>
+DEVICE Boolean narrow<Boolean>(bool value) {
   return {value};
 }
 
@@ -31,11 +38,6 @@ DEVICE BFloat16 narrow<BFloat16>(float value) {
 template <>
 DEVICE Float16 narrow<Float16>(float value) {
   return {static_cast<unsigned short>(to_float16_pair(value, 0))};
-}
-
-template <class Stored>
-DEVICE float rounded(float value) {
-  return widen(narrow<Stored>(value));
 }
 
 // Any value travels between threads as a word.
@@ -106,9 +108,16 @@ DEVICE float reduce_precision(float value) {
   return value != value ? value : bits_to_float(word);
 }
 
+template <class T>
+DEVICE T wrapping_sum(T a, T b) {
+  return u32(a) + u32(b);
+}
+
+DEVICE float wrapping_sum(float a, float b) { return a + b; }
+
 enum Reduction { kSum, kMax, kMin };
 
 template <Reduction kKind, class T>
 DEVICE T combine(T a, T b) {
-  return kKind == kSum ? T(a + b) : kKind == kMax ? maximum(a, b) : minimum(a, b);
+  return kKind == kSum ? wrapping_sum(a, b) : kKind == kMax ? maximum(a, b) : minimum(a, b);
 }

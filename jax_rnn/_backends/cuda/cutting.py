@@ -125,7 +125,7 @@ class _Cutter:
                 return computed(expressions.of_number(value, ref.dtype))
             case ir.Map():
                 operands = list(map(_element, range(len(node.inputs))))
-                return computed(expressions.of_map(node.op, operands, ref.dtype), node.inputs)
+                return computed(expressions.of_map(node, operands), node.inputs)
             case ir.Join():
                 part = _only_part(ref)
                 return self._read(part) if part else self._look_up(node.inputs, columns[None])

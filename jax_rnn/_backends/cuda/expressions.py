@@ -1,4 +1,4 @@
-"""Types, numbers and elementwise operations in CUDA C++. ffi/cuda/kernel/numbers.cuh helps."""
+"""Types, numbers and elementwise operations in CUDA C++. ffi/cuda/kernel has the helpers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_rnn._compiler.emitter import Unsupported
 from jax_rnn._compiler.ir import nodes as ir
+from jax_rnn._compiler.ir.operations import is_integer
 
 
 class Types(NamedTuple):
@@ -22,6 +23,12 @@ TYPES = {
     np.dtype(jnp.bfloat16): Types("BFloat16", "float"),
     np.dtype(np.float16): Types("Float16", "float"),
     np.dtype(bool): Types("Boolean", "bool"),
+    np.dtype(np.int8): Types("signed char", "int"),
+    np.dtype(np.int16): Types("short", "int"),
+    np.dtype(np.int32): Types("int", "int"),
+    np.dtype(np.uint8): Types("unsigned char", "u32"),
+    np.dtype(np.uint16): Types("unsigned short", "u32"),
+    np.dtype(np.uint32): Types("u32", "u32"),
 }
 
 _OF_MATH_H = """acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor
@@ -30,7 +37,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|",
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 # The fields are the operands, and then the operation's integers.
-OPERATIONS = {
+_USUAL = {
     **{name: f"{name}f({{0}})" for name in _OF_MATH_H.split()},
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
     "abs": "fabsf({0})",
@@ -53,33 +60,62 @@ OPERATIONS = {
     "select_n": "{0} ? {2} : {1}",
     "sign": "sign({0})",
 }
+# Arithmetic is unsigned, so that it wraps.
+_ON_INTEGERS = {
+    **{name: f"u32({{0}}) {_INFIX[name]} u32({{1}})" for name in ("add", "sub", "mul")},
+    "abs": "{0} < 0 ? -u32({0}) : u32({0})",
+    "bitcast": "from_word<{held}>(to_word({0}))",
+    "clz": "leading_zeros(own_bits<{stored}>({0})) - (32 - kBits<{stored}>)",
+    "div": "quotient({0}, {1})",
+    "integer_pow": "power<{1}>(u32({0}))",
+    "neg": "-u32({0})",
+    "not": "~{0}",
+    "population_count": "count_ones(own_bits<{stored}>({0}))",
+    "rem": "remainder_of({0}, {1})",
+    **{
+        name: f"{name}<{{stored}}>({{0}}, {{1}})"
+        for name in ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+    },
+}
+OPERATIONS = _USUAL.keys() | _ON_INTEGERS.keys()
 
 
-def of_map(op: ir.Map, operands: Sequence[str], dtype: np.dtype) -> str:
-    """The operation on these expressions."""
-    if op.name == "reduce_precision" and dtype == np.float16:
-        raise Unsupported("the kernel has no `reduce_precision` of float16", by_this_emitter=True)
-    return in_type(OPERATIONS[op.name].format(*operands, *op.integers), dtype)
+def of_map(node: ir.Node, operands: Sequence[str]) -> str:
+    """A `Map` of these expressions."""
+    assert isinstance(node.op, ir.Map)
+    name, source, dtype = node.op.name, node.inputs[-1].dtype, node.dtype
+    is_half = any(each.itemsize == 2 and not is_integer(each) for each in (source, dtype))
+    if (name == "bitcast" and is_half) or (name == "reduce_precision" and dtype == np.float16):
+        raise Unsupported(f"the kernel has no `{name}` of a half type", by_this_emitter=True)
+    if name == "convert" and is_integer(dtype) and TYPES[source].held == "float":
+        limits = np.iinfo(dtype)
+        template = f"saturated<{{held}}, {limits.min}ll, {limits.max}ll>({{0}})"
+    elif name in _ON_INTEGERS and (is_integer(source) or name not in _USUAL):
+        template = _ON_INTEGERS[name]
+    else:
+        template = _USUAL[name]
+    return in_type(template.format(*operands, *node.op.integers, **TYPES[dtype]._asdict()), dtype)
 
 
 def in_type(expression: str, dtype: np.dtype) -> str:
-    """Rounds what was computed in a wider type."""
+    """Rounds or wraps what was computed in a wider type."""
     stored, held = TYPES[dtype]
-    return f"rounded<{stored}>({expression})" if held == "float" != stored else expression
+    return expression if stored == held else f"widen(narrow<{stored}>({held}({expression})))"
 
 
 def of_number(value: float, dtype: np.dtype) -> str:
-    """By its bits, which keeps -0.0, infinities and NaN."""
+    """A float is given by its bits, which keeps -0.0, infinities and NaN."""
+    if dtype == np.bool_ or is_integer(dtype):
+        return f"{TYPES[dtype].held}({int(value)}ll)"
     with np.errstate(over="ignore"):
-        number = np.array(value).astype(dtype)
-    if dtype == np.bool_:
-        return str(bool(number)).lower()
-    return f"bits_to_float({number.astype(np.float32).view(np.uint32):#x})"
+        number = np.array(value).astype(dtype).astype(np.float32)
+    return f"bits_to_float({number.view(np.uint32):#x})"
 
 
 def of_identity(kind: ir.Reduction, dtype: np.dtype) -> str:
     """What changes no result of the reduction."""
-    least, most = (False, True) if dtype == np.bool_ else (-np.inf, np.inf)
+    ends: tuple[float, float] = (0, 1) if dtype == np.bool_ else (-np.inf, np.inf)
+    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_integer(dtype) else ends
     return of_number({"sum": 0, "max": least, "min": most}[kind], dtype)
 
 

@@ -25,6 +25,7 @@ constexpr int kTeam = {team}, kRowsPerWarp = {rows_per_warp};
 #include "arguments.h"
 #include "device.cuh"
 #include "numbers.cuh"
+#include "integers.cuh"
 #include "planes.cuh"
 #include "boxes.cuh"
 #include "tables.cuh"

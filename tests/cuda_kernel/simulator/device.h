@@ -53,6 +53,13 @@ float atan2f(float, float), fmodf(float, float), powf(float, float);
 }
 
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline int count_ones(u32 word) {
+  int count = 0;
+  for (; word; word >>= 1) count += word & 1;
+  return count;
+}
+
+inline int leading_zeros(u32 word) { return word ? __builtin_clz(word) : 32; }
 inline u32 float_to_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float bits_to_float(u32 word) { return __builtin_bit_cast(float, word); }
 
