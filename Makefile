@@ -9,10 +9,10 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES := $(shell find ffi tests tools -name '*.cc' -o -name '*.h' -o -name '*.cuh')
-SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100
+SLOW_TESTS := tests/peers tests/notebooks tests/native tests/install tests/h100 tests/sharding
 OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step unroll
 
-.PHONY: demo demo-text test test-cuda test-peers test-native test-notebooks test-install lint format \
+.PHONY: demo demo-text test test-cuda test-peers test-native test-notebooks test-sharding test-install lint format \
 	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
 	bench-matrix docs notebooks soak soak-newest test-h100 gpu-check clean
 
@@ -44,6 +44,9 @@ test-notebooks: .venv-peers/.notebooks .venv-peers/.test
 
 test-native: .venv/.test
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest tests/native $(ARGS)
+
+test-sharding: .venv/.test
+	$(BIN)/python -m pytest tests/sharding $(ARGS)
 
 test-install: .venv/.test
 	$(BIN)/python -m pytest tests/install $(ARGS)
