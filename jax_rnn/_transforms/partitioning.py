@@ -5,6 +5,7 @@ It happens while lowering, after every transformation, because `custom_partition
 for `vmap` or derivatives.
 """
 
+import functools
 import hashlib
 import itertools
 import math
@@ -79,7 +80,8 @@ def by_rows(
         return mesh, run_shard, results, shardings(argument_types, weight_sets)
 
     def run_whole(weights: Any, data: Any) -> Any:
-        return run(gradient_sets, weights, data)
+        # `custom_partitioning` takes no function that holds constants, such as a table of places.
+        return jax.jit(functools.partial(run, gradient_sets))(weights, data)
 
     free = (f"free{index}" for index in itertools.count())
 

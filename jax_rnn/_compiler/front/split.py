@@ -13,6 +13,7 @@ from jax_rnn._base.types import Shape
 from jax_rnn._compiler.emitter import Target, Unsupported
 from jax_rnn._compiler.front import (
     equations,
+    indices,
     obstacles,
     opaque,
     packed,
@@ -175,6 +176,12 @@ class _Sorter:
         varying = {compat.varying_axes(var.aval) for var in self._arrays(equation)}
         if equation.has_rule and varying - {self.varying}:
             raise Unsupported(f"{equation.describe()} takes an array that devices share")
+        if (
+            equation.name in indices.OPERANDS
+            and not equation.indices
+            and any(map(_has_its_own_mesh, equation.inputs))
+        ):
+            raise Unsupported(f"{equation.describe()} is sharded by XLA, inside an explicit mesh")
         if equation.name in understood.ELEMENTWISE:
             equation.inputs = [self._spread(var, equation) for var in equation.inputs]
         results = rules.apply(self.builder, equation, list(map(self.read, equation.inputs)))
@@ -200,6 +207,12 @@ class _Sorter:
         for equation in added:
             self.add(equation)
         return result
+
+
+def _has_its_own_mesh(var: Var) -> bool:
+    """Indexing with `out_sharding` works on one whose axes are automatic."""
+    own, outer = var.aval.sharding.mesh, jax.sharding.get_abstract_mesh()
+    return bool(own.auto_axes) and bool(outer.explicit_axes) and own != outer
 
 
 def split(
