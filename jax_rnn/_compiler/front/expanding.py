@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 def expanded(step: Step, target: Target) -> Step:
-    """With inner loops written out, row numbers paired, convolutions parted and complex as pairs."""
+    """Writes out loops, pairs row numbers, parts convolutions and takes complex numbers apart."""
     keep_packed = ir.PackedProduct in target.extras
 
     def unroll(loop: Equation) -> _Expansion:

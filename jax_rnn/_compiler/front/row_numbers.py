@@ -1,4 +1,4 @@
-"""Finds `x[jnp.arange(rows), ids]`, which seems to index across rows but pairs each with its own."""
+"""Finds `x[jnp.arange(rows), ids]`, which seems to mix the rows, but gives each its own index."""
 
 import math
 from collections.abc import Mapping

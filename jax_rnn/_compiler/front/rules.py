@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -87,9 +88,7 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
         return opaque.apply(builder, equation, values)
     understood.check(equation)
     if name == "concatenate":
-        values = [
-            value for value, var in zip(values, equation.inputs, strict=True) if var.aval.size
-        ]
+        values = list(itertools.compress(values, (var.aval.size for var in equation.inputs)))
     if name == "dot_general":
         return [products.dot_general(builder, equation, *values)]
     if name in indices.OPERANDS:
@@ -100,10 +99,9 @@ def _apply(builder: Builder, equation: Equation, values: Sequence[Value]) -> Seq
     operands = [builder.as_rows(value, axes) for value in values]
     if name in ("le_to", "lt_to"):  # As `jnp.searchsorted` compares.
         compare = functools.partial(_in_total_order, lax.le if name == "le_to" else lax.lt)
-        views = np.broadcast_arrays(*(each.columns for each in operands))
-        return [
-            _traced(builder, equation, compare, [Rows(v, axes, values[0].dtype) for v in views])
-        ]
+        spread = np.broadcast_arrays(*(each.columns for each in operands))
+        sides = [Rows(view, axes, values[0].dtype) for view in spread]
+        return [_traced(builder, equation, compare, sides)]
     if name in understood.ELEMENTWISE:
         return [_elementwise(builder, equation, operands)]
     if name in reductions.RULES:
