@@ -14,7 +14,7 @@ OPTIMIZED_TESTS := checkpointing narrow_batch options padding reset_carry step u
 
 .PHONY: demo demo-text test test-cuda test-peers test-native test-notebooks test-sharding test-install lint format \
 	test-optimized bench bench-cells bench-compiler bench-options bench-features bench-flax bench-memory bench-precision bench-containers \
-	bench-matrix docs notebooks soak soak-newest test-h100 gpu-check clean
+	bench-matrix bench-published bench-decoding docs notebooks soak soak-newest test-h100 gpu-check clean
 
 # XLA maps fresh memory for each step, and small pages make that slow. See docs/performance.md.
 demo: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
@@ -74,6 +74,12 @@ bench-features: .venv/.package
 
 bench-compiler: .venv/.package
 	$(BIN)/python -m benchmarks.cpu.compiler --json out/compiler.json $(ARGS)
+
+bench-published: .venv/.package
+	$(BIN)/python -m benchmarks.cpu.published $(ARGS)
+
+bench-decoding: .venv/.package
+	$(BIN)/python -m benchmarks.cpu.generation $(ARGS)
 
 bench-options: .venv/.package
 	$(BIN)/python -m benchmarks.cpu.options $(ARGS)

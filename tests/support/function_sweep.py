@@ -319,6 +319,10 @@ def check(case):
         return tuple(np.float32(rng.normal(0, 0.4, shape)) for shape in shapes)
 
     arrays, tangents, cotangents = draw(), draw(), draw()[1:]
+    try:
+        jax.jit(case.apply).lower(*arrays[0])
+    except TypeError:  # JAX traces some calls that it cannot compile.
+        return collections.Counter(["refused by JAX"])
     lengths = rng.integers(STEPS + 1, size=SIZE) if rng.random() < 0.5 else None
 
     def outcome(run, on_carry, modes):
