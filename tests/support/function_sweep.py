@@ -321,7 +321,7 @@ def check(case):
     arrays, tangents, cotangents = draw(), draw(), draw()[1:]
     try:
         jax.jit(case.apply).lower(*arrays[0])
-    except TypeError:  # JAX traces some calls that it cannot compile.
+    except OverflowError:  # JAX traces some calls that it cannot compile.
         return collections.Counter(["refused by JAX"])
     lengths = rng.integers(STEPS + 1, size=SIZE) if rng.random() < 0.5 else None
 
