@@ -53,12 +53,13 @@ DEVICE float from_float16(unsigned short half) {
 }
 
 // Tensor cores. A warp adds a product of 16 by 8 words and 8 words by 8 to `sums`.
+// All its lanes must take part, so the instruction may not be moved into a branch.
 
-#define DEFINE_MMA(name, kind)                                                            \
-  DEVICE void name(float (&sums)[4], Words<4> a, u32 b0, u32 b1) {                        \
-    asm("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
-        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));      \
+#define DEFINE_MMA(name, kind)                                                                     \
+  DEVICE void name(float (&sums)[4], Words<4> a, u32 b0, u32 b1) {                                 \
+    asm volatile("mma.sync.aligned." kind " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));      \
   }
 DEFINE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 DEFINE_MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32")
