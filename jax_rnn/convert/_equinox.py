@@ -10,7 +10,15 @@ import numpy as np
 
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import CellParams, Params
-from jax_rnn.convert._core.arrays import Scope, by_scope, candidate_bias, flatten, scope_at, under
+from jax_rnn.convert._core.arrays import (
+    Scope,
+    by_scope,
+    candidate_bias,
+    flatten,
+    scope_at,
+    under,
+    with_slashes,
+)
 from jax_rnn.convert._core.choose import Contents, SourceRNN, convert, doubted
 from jax_rnn.convert._core.doubts import COMPARE, inherits, own_code, stored_states, unused_arrays
 from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, read_npy_run
@@ -54,7 +62,7 @@ def contents(source: Any) -> Contents:
     leaves = parameter_leaves(tree)
     nodes: dict[str, Any] = {}
     flatten(tree, "/", nodes=nodes)
-    modules = {k.replace(".", "/"): v for k, v in nodes.items() if inherits(v, "Module", "equinox")}
+    modules = {with_slashes(k): v for k, v in nodes.items() if inherits(v, "Module", "equinox")}
     rnns = [
         doubted(
             SourceRNN(name, functools.partial(_read_cell, name, scope_at(name, arrays))),

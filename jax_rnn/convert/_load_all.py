@@ -8,7 +8,7 @@ from jax_rnn._base.types import PyTree
 from jax_rnn._params import StackParams
 from jax_rnn._spec import Spec
 from jax_rnn.convert import _equinox, _haiku, _tf1
-from jax_rnn.convert._core.arrays import flatten
+from jax_rnn.convert._core.arrays import flatten, with_slashes
 from jax_rnn.convert._core.choose import Contents, convert_all
 from jax_rnn.convert._core.doubts import inherits
 from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, kind_of, read_tensorflow
@@ -79,7 +79,7 @@ def _contents_by_names(tree: Any, options: Mapping[str, SpecOption]) -> Contents
     if (flax := read_flax.contents(tree, options)).rnns:
         return flax
     nodes: dict[str, Any] = {}
-    names = {name.replace(".", "/") for name in flatten(tree, "/", nodes=nodes)}
+    names = {with_slashes(name) for name in flatten(tree, "/", nodes=nodes)}
     # Equinox's cells have PyTorch's names for the matrices, and others for the biases.
     if any(inherits(node, "Module", "equinox") for node in nodes.values()) or any(
         name.endswith("weight_hh") and f"{name.removesuffix('weight_hh')}bias" in names

@@ -83,6 +83,11 @@ def test_objects_in_an_archive_are_never_unpickled(path):
         (b'{"units": 4}', "a JSON file that holds no weights"),
         (gzip.compress(b"weights"), "unpack it first"),
         (archive("release/model.pt"), "a model inside; unpack it first"),
+        (archive("model.keras"), "a Keras model inside; unpack it first"),
+        (archive("model/config.json", "model/model.weights.h5"), "a Keras model inside; unpack"),
+        (b"\n\x2b\n\x01x\x12\x0bPlaceholder", "frozen TensorFlow graph.*from_tf1"),
+        (b'node {\n  name: "x"', "frozen TensorFlow graph"),
+        (b"\x08\x01\x12\x9b\x20", "SavedModel.*pass its folder"),
         (archive("notes.txt"), "holds no model"),
         (npz({"embedding": np.ones((2, 3))}), "holds no RNN"),
     ],
@@ -146,3 +151,18 @@ def test_importing_the_converters_loads_no_framework():
     frameworks = {"flax", "orbax", "torch", "keras", "h5py", "onnx", "tensorflow", "safetensors"}
     program = f"import sys, jax_rnn.convert; print(*{frameworks} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
+
+
+def test_names_that_are_joined_by_commas(path):
+    """As JaxMARL's `save_params` writes them."""
+    (cell,) = convert.to_flax(SPEC, PARAMS)
+    arrays = {
+        f"params,ScannedRNN_0,GRUCell_1,{layer},{name}": np.ascontiguousarray(array)
+        for layer, weights in cell.items()
+        for name, array in weights.items()
+    }
+    path.write_bytes(safetensors.numpy.save({**arrays, "params,Dense_0,kernel": np.ones((2, 3))}))
+    expected = convert.from_flax(cell)
+    for prefix in (None, "ScannedRNN_0,GRUCell_1", "ScannedRNN_0/GRUCell_1"):
+        assert_same(convert.from_flax(path, prefix=prefix), expected)
+    assert_same(convert.load_all(path)["params/ScannedRNN_0/GRUCell_1"], expected)

@@ -93,6 +93,40 @@ def test_a_node(op, attributes, direction):
     assert_same(from_onnx(one_node(op, direction=direction, layout=1, **attributes)), converted)
 
 
+@pytest.mark.parametrize(
+    "opset, domain, dtype, scale_shape",
+    [
+        (10, "", np.uint8, ()),
+        (13, "", np.int8, (16,)),
+        (17, "", np.int8, (1,)),
+        (17, "com.microsoft", np.int16, (16,)),
+        (21, "", np.int8, (16,)),
+    ],
+)
+def test_weights_and_states_that_are_quantized(opset, domain, dtype, scale_shape):
+    """W is stored in integers. R and the state are rounded in the graph, as training leaves them."""
+    rng, constants = np.random.default_rng(0), weights("LSTM")
+    constants["W8"] = rng.integers(0, 100, constants.pop("W").shape).astype(dtype)
+    constants["scale"] = np.float32(rng.uniform(0.01, 0.02, scale_shape))
+    constants["zero"] = np.asarray(rng.integers(40, 60, scale_shape), dtype)
+    constants["step"], constants["middle"] = np.float32(0.1), dtype(50)
+    nodes = [
+        node("DequantizeLinear", ["W8", "scale", "zero"], ["W"], domain=domain),
+        node("QuantizeLinear", ["R", "scale", "zero"], ["R8"], domain=domain),
+        node("DequantizeLinear", ["R8", "scale", "zero"], ["rounded_R"], domain=domain),
+        node("QuantizeLinear", ["h", "step", "middle"], ["h8"], domain=domain),
+        node("DequantizeLinear", ["h8", "step", "middle"], ["rounded_h"], domain=domain),
+        node("LSTM", ["X", "W", "rounded_R", "B", "", "rounded_h"], ["Y"], hidden_size=4),
+    ]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    graph = graph_of(nodes, ["X", "h"], ["Y"], constants)
+    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
+    spec, params = in_silence(model)
+    inputs, _ = case_for(spec)
+    (y,) = execute(model, {"X": inputs.swapaxes(0, 1), "h": np.zeros((1, 3, 4), np.float32)})
+    assert_close(run(spec, params, inputs)[1], y[:, 0].swapaxes(0, 1))
+
+
 def test_the_batch_major_layout():
     """ONNX Runtime does not run it, so the reference is ONNX's own evaluator."""
     nodes = [node("LSTM", ["X", "W", "R", "B"], ["Y"], hidden_size=4, layout=1)]

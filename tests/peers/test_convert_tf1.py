@@ -100,3 +100,21 @@ def test_a_truncated_checkpoint(ending, kept, tmp_path):
 def test_another_converter_points_here():
     with pytest.raises(ValueError, match="from_tf1 reads"):
         from_torch(CHECKPOINTS / "gru_cell.index")
+
+
+@pytest.mark.filterwarnings("ignore", "error::UserWarning:test_convert_tf1")
+def test_a_frozen_graph_is_named_and_its_constants_convert(tmp_path):
+    inputs, _ = case_for(GRUSpec(3, 4))
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        y, _ = v1.nn.dynamic_rnn(cells.GRUCell(4), tf.constant(inputs), dtype=tf.float32)
+        session.run(v1.global_variables_initializer())
+        expected, freeze = session.run(y), v1.graph_util.convert_variables_to_constants
+        frozen = freeze(session, graph.as_graph_def(), [y.op.name])
+    for as_text in (False, True):
+        path = tf.io.write_graph(frozen, str(tmp_path), "frozen.pb", as_text)
+        with pytest.raises(ValueError, match=r"frozen TensorFlow graph.*make_ndarray"):
+            from_tf1(path)
+    constants = {
+        n.name: tf.make_ndarray(n.attr["value"].tensor) for n in frozen.node if n.op == "Const"
+    }
+    assert_close(run(*from_tf1(constants), inputs)[1], expected)

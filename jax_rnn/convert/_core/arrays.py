@@ -84,6 +84,11 @@ def under(name: str, leaves: Mapping[str, Any]) -> dict[str, Any]:
     return {key[len(prefix) :]: leaf for key, leaf in leaves.items() if key.startswith(prefix)}
 
 
+def with_slashes(name: str) -> str:
+    """A name whose parts are joined by "/", where it had dots, or commas as in JaxMARL's files."""
+    return name.replace(".", "/").replace(",", "/")
+
+
 def join_name(*parts: str) -> str:
     """Joins the parts that are not empty with "/"."""
     return "/".join(filter(None, parts))

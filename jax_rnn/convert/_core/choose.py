@@ -235,7 +235,7 @@ def _choose(rnns: Sequence[SourceRNN], prefix: str | None) -> list[SourceRNN]:
 
 def _parts(name: str) -> str:
     """A name in a form where `in` matches only whole parts."""
-    return re.sub(r"[./]+", "/", f"/{name}/")
+    return re.sub(r"[./,]+", "/", f"/{name}/")
 
 
 def _stacks(rnns: Sequence[SourceRNN]) -> list[list[SourceRNN]]:

@@ -12,9 +12,13 @@ _OPENINGS = {
     b"\x93NUMPY": "npy",
     b"version https://git-lfs": "lfs",
     **{bytes([0x80, protocol]): "pickle" for protocol in range(2, 6)},
+    b"\x08\x01\x12": "saved_model",  # ONNX's versions, which stand in the same place, start at 3.
     b"\x08": "onnx",
     **dict.fromkeys([b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"], "compressed"),
 }
+# A GraphDef opens with a node, and that with its name and its operation. It may also be text.
+_GRAPH = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][ -~]+\x12|node \{")
+_MODEL_SUFFIXES = (".pt", ".pth", ".ckpt", ".h5", ".onnx", ".pb", ".safetensors")
 DESCRIPTIONS = {
     "torch": "a PyTorch checkpoint, which from_torch reads",
     "torchscript": "a TorchScript archive, which holds code; if you trust it, pass "
@@ -32,6 +36,13 @@ DESCRIPTIONS = {
     "lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
     "zip": "a zip archive that holds no model",
     "nested": "a zip archive with a model inside; unpack it first",
+    "nested_keras": "a zip archive with a Keras model inside; unpack it first, and pass the .keras "
+    "file or the model's folder to from_keras",
+    "graph": "a frozen TensorFlow graph (a GraphDef), which is not read; pass the checkpoint that it "
+    "was made from to from_tf1, or its Const nodes as {node.name: "
+    "tf.make_ndarray(node.attr['value'].tensor)}, or export it with tf2onnx for from_onnx",
+    "saved_model": "the graph of a TensorFlow SavedModel, whose weights are beside it; pass its "
+    "folder to from_tf1, or load it with Keras and pass the model to from_keras",
     "compressed": "a compressed file or a tar archive; unpack it first",
     "json": "a JSON file that holds no weights and lists no shards; pass the weights' file",
     "tflite": "a TensorFlow Lite model, which is not read; convert the model that it was made from",
@@ -70,6 +81,8 @@ def identify(path: Path) -> str:
     for opening, kind in _OPENINGS.items():
         if head.startswith(opening):
             return kind
+    if _GRAPH.match(head):
+        return "graph"
     if head.startswith(b"{"):
         return "npy" if after_header_line(path) else "json"
     if 0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF):
@@ -80,14 +93,17 @@ def identify(path: Path) -> str:
 def _zip_kind(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = {name.rpartition("/")[2] for name in archive.namelist()}
+            paths = archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
         return "truncated"
+    names = {name.rpartition("/")[2] for name in paths}
     if "data.pkl" in names:
         return "torchscript" if "constants.pkl" in names else "torch"
-    if "model.weights.h5" in names:
+    if "model.weights.h5" in paths:
         return "keras"
-    if any(name.endswith((".pt", ".pth", ".ckpt", ".h5", ".keras", ".onnx")) for name in names):
+    if "model.weights.h5" in names or any(name.endswith(".keras") for name in names):
+        return "nested_keras"
+    if any(name.endswith(_MODEL_SUFFIXES) for name in names):
         return "nested"
     return "npz" if all(name.endswith(".npy") for name in names) else "zip"
 

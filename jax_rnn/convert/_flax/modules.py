@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_rnn._base.optional import require
-from jax_rnn.convert._core.arrays import flatten, join_name
+from jax_rnn.convert._core.arrays import flatten, join_name, with_slashes
 from jax_rnn.convert._core.doubts import COMPARE, inherits, may_be_nonzero, other_start, own_code
 from jax_rnn.convert._core.stack import Cell
 
@@ -55,7 +55,7 @@ def open_modules(tree: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             leaf = nnx.state(leaf, nnx.Not(nnx.RngState))
         leaves.update({join_name(root, name): array for name, array in flatten(leaf, "/").items()})
         for path, module in inner.items():
-            modules[join_name(root, *map(str, path)).replace(".", "/")] = module
+            modules[with_slashes(join_name(root, *map(str, path)))] = module
     return leaves, modules
 
 

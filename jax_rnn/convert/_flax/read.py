@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_rnn._base.types import PyTree
 from jax_rnn._params import Params
-from jax_rnn.convert._core.arrays import by_scope, flatten, join_name, scope_at, under
+from jax_rnn.convert._core.arrays import by_scope, flatten, join_name, scope_at, under, with_slashes
 from jax_rnn.convert._core.choose import (
     Contents,
     SourceRNN,
@@ -92,7 +92,7 @@ def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
 def parameter_leaves(tree: Any) -> dict[str, Any]:
     """Leaves by path, without boxes around the values and without an optimizer's copies."""
     leaves = {
-        re.sub(r"/(raw_)?value$", "", name.replace(".", "/")): value
+        re.sub(r"/(raw_)?value$", "", with_slashes(name)): value
         for name, value in flatten(tree, "/").items()
     }
     return {name: value for name, value in leaves.items() if not _OPTIMIZER_STATE.search(name)}

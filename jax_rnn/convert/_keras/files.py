@@ -92,6 +92,8 @@ def _read_archive(path: Path) -> Saved:
             weights: Any = path / "model.weights.h5"
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
+            if "config.json" not in archive.namelist():
+                raise Refusal("it is a zip archive with only a model's weights; unpack it first")
             for member in archive.infolist():
                 is_config = member.filename.endswith("json")
                 limit = MAX_CONFIG_BYTES if is_config else MAX_WEIGHTS_BYTES

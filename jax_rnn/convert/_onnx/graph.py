@@ -1,6 +1,7 @@
 """Looking into ONNX graphs: what is constant, where a value comes from, and what it equals."""
 
 import collections
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,8 @@ QUANTIZED = "DynamicQuantizeLSTM"  # What ONNX Runtime's quantizer makes of an L
 RECURRENT = {"LSTM": 4, "GRU": 3, "RNN": 1, QUANTIZED: 4}
 MAX_COMPUTED_ELEMENTS = 2**28
 _NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", *RECURRENT)
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_QUANTIZERS_OPSET = 21  # The first that takes the 4 and 16 bits of ONNX Runtime's own two nodes.
 _READ_ONLY_SHAPES = ("Shape", "Size")
 _INPUTS = (
     *("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"),
@@ -48,6 +51,31 @@ def _as_array(tensor: Any) -> np.ndarray:
         return onnx.numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
         raise NotConstant(f"{tensor.name!r} is damaged: {error}") from error
+
+
+def _as_evaluated(node: Any, opsets: Mapping[str, int]) -> tuple[Any, dict[str, int]]:
+    """ONNX's evaluator lacks the quantizers' older versions, which the later ones only extend."""
+    if node.op_type not in _QUANTIZERS or node.domain not in ("", "ai.onnx", "com.microsoft"):
+        return node, dict(opsets)
+    node = copy.deepcopy(node)
+    node.domain = ""
+    return node, {"": max(opsets.get("", 1), _QUANTIZERS_OPSET)}
+
+
+def _output_size(
+    onnx: Any, node: Any, opsets: Mapping[str, int], feeds: Mapping[str, np.ndarray]
+) -> int:
+    """The elements that a node would make, which a few bytes of file can set very high."""
+    helper = onnx.helper
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for name, a in feeds.items()
+    }
+    small = {k: onnx.numpy_helper.from_array(a, k) for k, a in feeds.items() if a.size <= 64}
+    schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+    inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, small)
+    shapes = [output.tensor_type.shape.dim for output in inferred.values()]
+    return max((math.prod(dim.dim_value for dim in shape) for shape in shapes), default=0)
 
 
 class Graph:
@@ -148,31 +176,19 @@ class Graph:
         """One node's outputs, given its inputs."""
         onnx, reference = require("onnx", "onnx"), require("onnx.reference", "onnx")
         feeds = {name: values[name] for name in node.input if name}
+        node, opsets = _as_evaluated(node, self.opsets)
         try:
-            if (size := self._output_size(onnx, node, feeds)) > MAX_COMPUTED_ELEMENTS:
+            if (size := _output_size(onnx, node, opsets, feeds)) > MAX_COMPUTED_ELEMENTS:
                 raise ValueError(f"{size} elements are over the limit of {MAX_COMPUTED_ELEMENTS}")
             declare = onnx.helper.make_empty_tensor_value_info
             outputs = [name for name in node.output if name]
             graph = onnx.helper.make_graph(
                 [node], "node", list(map(declare, feeds)), list(map(declare, outputs))
             )
-            results = reference.ReferenceEvaluator(graph, opsets=dict(self.opsets)).run(None, feeds)
+            results = reference.ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)
         except Exception as error:
             raise NotConstant(f"its {node.op_type} node cannot be evaluated: {error}") from error
         return dict(zip(outputs, map(np.asarray, results), strict=True))
-
-    def _output_size(self, onnx: Any, node: Any, feeds: Mapping[str, np.ndarray]) -> int:
-        """The elements that a node would make, which a few bytes of file can set very high."""
-        helper = onnx.helper
-        types = {
-            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-            for name, a in feeds.items()
-        }
-        small = {k: onnx.numpy_helper.from_array(a, k) for k, a in feeds.items() if a.size <= 64}
-        schema = onnx.defs.get_schema(node.op_type, self.opsets.get(node.domain, 1), node.domain)
-        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, small)
-        shapes = [output.tensor_type.shape.dim for output in inferred.values()]
-        return max((math.prod(dim.dim_value for dim in shape) for shape in shapes), default=0)
 
     def origins(self, name: str) -> set[str]:
         """The inputs and recurrent nodes' outputs whose values, not only shapes, reach `name`."""

@@ -69,6 +69,10 @@ def _trace(graph: Graph, value: str, known: dict[str, set[Source]], depth: int) 
         return {"computed" if value in graph.initializers else "input"}
     if node.op_type == "ConstantOfShape":
         return {"constant" if graph.fill_value(node).any() else "zeros"}
+    if node.op_type == "DequantizeLinear" and node.input:
+        # Quantizing a state and undoing that only rounds it.
+        if (unrounded := graph.behind(node.input[0], ("QuantizeLinear",))) != node.input[0]:
+            return _sources(graph, unrounded, known, depth)
     if node.op_type == "If":
         index, sources = list(node.output).index(value), set()
         for branch in attributes(node).values():
