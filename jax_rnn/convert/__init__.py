@@ -1,8 +1,8 @@
 """Trained RNNs from other frameworks, and ours in theirs.
 
 Each `from_*` function returns `(spec, params)` that compute what the source does, or raises with
-the reason. It warns of whatever it sees and cannot vouch for. A framework is imported only
-when a source needs it.
+the reason. A source that is known to compute something else converts only with `strict=False`, and
+a mere doubt is a warning. A framework is imported only when a source needs it.
 """
 
 from jax_rnn.convert._activations import keras2_hard_sigmoid

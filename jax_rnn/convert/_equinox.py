@@ -20,7 +20,14 @@ from jax_rnn.convert._core.arrays import (
     with_slashes,
 )
 from jax_rnn.convert._core.choose import Contents, SourceRNN, convert, doubted
-from jax_rnn.convert._core.doubts import COMPARE, inherits, own_code, stored_states, unused_arrays
+from jax_rnn.convert._core.doubts import (
+    COMPARE,
+    Difference,
+    inherits,
+    own_code,
+    stored_states,
+    unused_arrays,
+)
 from jax_rnn.convert._core.files import TREE_READERS, as_tree, is_path, read_npy_run
 from jax_rnn.convert._core.stack import Cell, StockSpec, count_gates, make_cell
 from jax_rnn.convert._core.types import FilePath, Prefix, SpecOption
@@ -30,7 +37,11 @@ _FIELDS = ("weight_ih", "weight_hh", "bias", "bias_n")
 
 
 def from_equinox(
-    source: PyTree | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+    source: PyTree | FilePath,
+    *,
+    prefix: Prefix = None,
+    strict: bool = True,
+    **spec_options: SpecOption,
 ) -> tuple[StockSpec, Params]:
     """Converts `eqx.nn.LSTMCell` and `eqx.nn.GRUCell`.
 
@@ -40,6 +51,8 @@ def from_equinox(
             so a cell there is known by its arrays' shapes, and `"leaf_3"` starts at array 3.
         prefix: Chooses among several cells by path. A list of paths stacks them, and with
             `bidirectional=True` is read in pairs, forward then backward.
+        strict: Whether to refuse a cell with further arrays, a wrapper that normalizes its weights,
+            or a learned initial state. If False, that is a warning.
         **spec_options: Further options of the spec, such as `reverse`.
 
     Returns:
@@ -49,10 +62,9 @@ def from_equinox(
         ValueError: If the source holds no RNN or several, or is incomplete or damaged.
 
     Warns:
-        UserWarning: If a cell has a `__call__` or arrays of its own, a wrapper that normalizes its
-            weights, or what looks like a learned initial state.
+        UserWarning: If a cell has a `__call__` of its own.
     """
-    return convert(contents(source), prefix, spec_options)
+    return convert(contents(source), prefix, strict, spec_options)
 
 
 def contents(source: Any) -> Contents:
@@ -84,13 +96,15 @@ def with_suffix(source: Any) -> Any:
 
 def _doubts(name: str, leaves: Mapping[str, Any], modules: Mapping[str, Any]) -> Iterator[str]:
     yield from stored_states(name, leaves, "/")
-    if name in modules:
-        yield from own_code(name, modules[name], ["__call__"], "equinox")
-    else:
+    changes = list(
+        own_code(name, modules[name], ["__call__"], "equinox") if name in modules else ()
+    )
+    yield from changes
+    if changes or name not in modules:  # A stock `__call__` reads no further array.
         yield from unused_arrays(name, {k: v for k, v in under(name, leaves).items() if "/" in k})
     wrapper = modules.get(name.rpartition("/")[0])
     if any(inherits(wrapper, norm, "equinox") for norm in ("WeightNorm", "SpectralNorm")):
-        yield (
+        yield Difference(
             f"{name!r} is inside a {type(wrapper).__name__}, and the result has its weights as "
             f"they are stored, before that rescales them. {COMPARE}"
         )

@@ -17,7 +17,11 @@ from jax_rnn.convert._flax.read import parameter_leaves
 
 
 def from_haiku(
-    source: PyTree | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+    source: PyTree | FilePath,
+    *,
+    prefix: Prefix = None,
+    strict: bool = True,
+    **spec_options: SpecOption,
 ) -> tuple[StockSpec, Params]:
     """Converts `hk.LSTM`, `hk.GRU` and `hk.VanillaRNN`.
 
@@ -30,6 +34,8 @@ def from_haiku(
         prefix: Chooses among several cores by module name; an LSTM without "lstm" in its name
             looks like any linear layer, and has to be chosen. A list of names stacks them, and
             with `bidirectional=True` is read in pairs, forward then backward.
+        strict: Whether to refuse a core with further parameters, or a learned initial state. If
+            False, that is a warning.
         **spec_options: Further options of the spec, such as `dropout`.
 
     Returns:
@@ -39,7 +45,7 @@ def from_haiku(
         ValueError: If the source holds no RNN or several, or is incomplete or damaged.
 
     Warns:
-        UserWarning: If a core has further parameters, or what looks like a learned initial state.
+        UserWarning: Of what `strict=False` lets through.
 
     Examples:
         >>> import numpy as np, jax_rnn
@@ -49,7 +55,7 @@ def from_haiku(
         >>> spec == jax_rnn.LSTMSpec(3, 4, forget_bias=1.0)
         True
     """
-    return convert(contents(source), prefix, spec_options)
+    return convert(contents(source), prefix, strict, spec_options)
 
 
 def contents(source: Any) -> Contents:

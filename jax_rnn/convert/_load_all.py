@@ -24,7 +24,7 @@ _READERS = {"torch": read_torch.read_torch, "tensorflow": read_tensorflow, **TRE
 
 
 def load_all(
-    source: FilePath | PyTree, **spec_options: SpecOption
+    source: FilePath | PyTree, *, strict: bool = True, **spec_options: SpecOption
 ) -> dict[str, tuple[Spec, StackParams]]:
     """Converts every RNN in a model or a file, which is read once.
 
@@ -32,6 +32,8 @@ def load_all(
 
     Args:
         source: Anything that one of the `from_*` functions takes.
+        strict: Whether to leave out an RNN that is known to compute something else, as those
+            functions refuse it.
         **spec_options: What the source does not record, as for that function. Each option goes to
             the RNNs whose spec has it.
 
@@ -55,7 +57,7 @@ def load_all(
         >>> {name: type(spec).__name__ for name, (spec, params) in found.items()}
         {'encoder': 'LSTMSpec', 'decoder': 'GRUSpec'}
     """
-    return convert_all(_contents(source, spec_options), spec_options)
+    return convert_all(_contents(source, spec_options), strict, spec_options)
 
 
 def _contents(source: Any, options: Mapping[str, SpecOption]) -> Contents:

@@ -60,7 +60,11 @@ _FORGET_BIAS = Unrecorded(
 
 
 def from_tf1(
-    source: NamedArrays | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+    source: NamedArrays | FilePath,
+    *,
+    prefix: Prefix = None,
+    strict: bool = True,
+    **spec_options: SpecOption,
 ) -> tuple[StockSpec, Params]:
     """Converts TensorFlow 1's basic, block, fused and cuDNN-saved cells.
 
@@ -71,6 +75,8 @@ def from_tf1(
         source: A mapping from variable names to arrays, or a path: a checkpoint (its prefix, one
             of its files or its directory), which TensorFlow reads, or `.npz` or `.safetensors`.
         prefix: Chooses among several RNNs by scope. A list of scopes stacks them.
+        strict: Whether to refuse a cell whose scope has further variables. If False, that is a
+            warning.
         **spec_options: What no checkpoint records. An LSTM needs `forget_bias` unless cuDNN saved
             it, and a `BasicRNNCell` needs `nonlinearity`. Give `cell_clip`, `proj_clip` and
             `activation_fn` if the cell was built with them.
@@ -83,7 +89,7 @@ def from_tf1(
             converted exactly.
 
     Warns:
-        UserWarning: If a cell's scope has further variables.
+        UserWarning: Of what `strict=False` lets through.
 
     Examples:
         >>> import numpy as np, jax_rnn
@@ -96,7 +102,7 @@ def from_tf1(
         >>> spec == jax_rnn.LSTMSpec(3, 4, forget_bias=1.0)
         True
     """
-    return convert(contents(source, spec_options), prefix, spec_options)
+    return convert(contents(source, spec_options), prefix, strict, spec_options)
 
 
 def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:

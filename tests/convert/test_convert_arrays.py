@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import reference
-from convert_checks import assert_same, first_h
+from convert_checks import assert_same, despite, first_h
 from rnn_cases import assert_close, draw
 
 from jax_rnn import ElmanSpec, GRUSpec, LSTMSpec, convert, to_flat
@@ -254,10 +254,11 @@ def test_tf1_variables_that_do_not_convert(variables, message):
         from_tf1(variables, forget_bias=1.0)
 
 
-def test_further_arrays_inside_a_cell_are_pointed_out():
+def test_further_arrays_inside_a_cell_are_refused():
     gru = {"w_i": normal(3, 12), "w_h": normal(4, 12), "b": normal(12)}
-    with pytest.warns(UserWarning, match=r"also holds \['layer_norm/scale'\]"):
-        from_haiku({"gru": gru, "gru/layer_norm": {"scale": normal(4)}})
+    params = {"gru": gru, "gru/layer_norm": {"scale": normal(4)}}
+    assert_same(
+        despite(r"also holds \['layer_norm/scale'\]", from_haiku, params), from_haiku({"gru": gru})
+    )
     variables = tf1_cell("rnn/lstm_cell") | {"rnn/lstm_cell/norm/gamma": normal(4)}
-    with pytest.warns(UserWarning, match=r"also holds \['norm/gamma'\]"):
-        from_tf1(variables, forget_bias=1.0)
+    despite(r"also holds \['norm/gamma'\]", from_tf1, variables, forget_bias=1.0)

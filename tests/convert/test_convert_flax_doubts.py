@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from convert_checks import assert_same, built, run, variables_of
+from convert_checks import assert_same, built, despite, run, variables_of
 from flax import nnx
 from rnn_cases import assert_close
 
@@ -59,16 +59,25 @@ class Renamed(nn.GRUCell):
         (nn.RNN(Doubled(3)), "'cell' is a Doubled with a `__call__` of its own"),
         (nn.RNN(StartsAtOne(3)), "`initialize_carry` of its own"),
         (Skipping(nn.GRUCell(3)), "Skipping with a `__call__`"),
-        (nn.RNN(nn.LSTMCell(3, carry_init=nn.initializers.normal())), "`carry_init`.*`carry`"),
-        (Learned(), "'h0' beside it"),
         (Hiding(), "compact method.*`reverse`"),
-        (nn.WeightNorm(nn.RNN(nn.GRUCell(3)), use_scale=False), "inside a WeightNorm"),
     ],
 )
 def test_linen_modules_that_are_warned_of(module, message):
     with pytest.warns(UserWarning, match=message) as caught:
         from_flax(bound(module))
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    "module, message",
+    [
+        (nn.RNN(nn.LSTMCell(3, carry_init=nn.initializers.normal())), "`carry_init`.*`carry`"),
+        (Learned(), "'h0' beside it"),
+        (nn.WeightNorm(nn.RNN(nn.GRUCell(3)), use_scale=False), "inside a WeightNorm"),
+    ],
+)
+def test_linen_modules_that_are_known_to_differ(module, message):
+    despite(message, from_flax, bound(module))
 
 
 @pytest.mark.parametrize(
@@ -105,11 +114,6 @@ def cell_with(**parts):
     [
         (lambda r: Halved(3, 2, rngs=r), "Halved with a `__call__`"),
         (cell_with(dense_i=lambda r: Squashing(3, 6, rngs=r)), "dense_i' is a Squashing"),
-        (
-            cell_with(mix=lambda r: nnx.Sequential(nnx.Linear(2, 2, rngs=r))),
-            "also holds.*mix/layers",
-        ),
-        (lambda r: nnx.WeightNorm(nnx.GRUCell(3, 2, rngs=r), rngs=r), "inside a WeightNorm"),
     ],
 )
 def test_nnx_modules_that_are_warned_of_alone_and_in_a_dict(make, message):
@@ -117,6 +121,22 @@ def test_nnx_modules_that_are_warned_of_alone_and_in_a_dict(make, message):
     for source in (module, {"model": module}):
         with pytest.warns(UserWarning, match=message):
             from_flax(source)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (
+            cell_with(mix=lambda r: nnx.Sequential(nnx.Linear(2, 2, rngs=r))),
+            "also holds.*mix/layers",
+        ),
+        (lambda r: nnx.WeightNorm(nnx.GRUCell(3, 2, rngs=r), rngs=r), "inside a WeightNorm"),
+    ],
+)
+def test_nnx_modules_that_are_known_to_differ(make, message):
+    module = built(make)
+    for source in (module, {"model": module}):
+        despite(message, from_flax, source)
 
 
 class Normalized(nn.Module):

@@ -73,3 +73,15 @@ def test_the_framework_is_told_from_the_names_and_each_key_is_a_prefix(importer,
     for name, converted in found.items():
         assert_same(converted, importer(source, prefix=name, **options))
         assert converted[0].num_layers == (2 if importer is convert.from_tf1 else 1)
+
+
+def test_one_that_is_known_to_differ_is_left_out_unless_strict_is_off():
+    state = {**STATE, "aux.gain": np.ones(2, np.float32)}
+    with pytest.warns(UserWarning, match="'aux' cannot be.*aux.gain.*strict=False"):
+        assert list(convert.load_all(state, nonlinearity="tanh")) == ["enc", "dec"]
+    with pytest.warns(UserWarning, match="'aux' also holds") as caught:
+        assert_same(
+            convert.load_all(state, strict=False, nonlinearity="tanh")["aux"], MODELS["aux"]
+        )
+    assert caught[0].filename == __file__
+    assert_same(convert.from_torch(state, prefix="dec"), MODELS["dec"])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from convert_checks import assert_same, case_for, randomized, run
+from convert_checks import assert_same, case_for, despite, randomized, run
 from flax import serialization
 from rnn_cases import assert_close
 
@@ -141,7 +141,7 @@ def test_equinox_cells_that_may_have_other_equations_are_warned_of():
     for source, message in [
         (classifier(Doubled(3, 4, key=KEY)), "'cells/0' is a Doubled with a `__call__`"),
         (Lookalike(cell.weight_ih, cell.weight_hh), "Lookalike with a `__call__`"),
-        (eqx.nn.WeightNorm(cell, "weight_hh"), "inside a WeightNorm"),
     ]:
         with pytest.warns(UserWarning, match=message):
             from_equinox(source)
+    despite("inside a WeightNorm", from_equinox, eqx.nn.WeightNorm(cell, "weight_hh"))

@@ -1,6 +1,5 @@
 """Keras 2 and 3, live and in each kind of file, against their own outputs."""
 
-import contextlib
 import json
 import zipfile
 
@@ -10,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tf_keras
-from convert_checks import assert_same, case_for, first_h, randomized, run, stacked_states
+from convert_checks import assert_same, case_for, despite, first_h, randomized, run, stacked_states
 from rnn_cases import assert_close
 
 from jax_rnn.convert import from_keras, keras2_hard_sigmoid
@@ -207,9 +206,10 @@ def test_layers_that_are_no_stack_are_listed(k, case, tmp_path):
             from_keras(source)
         assert "prefix='a': GRU, 3 inputs" in str(error.value)
         assert "prefix='b'" in str(error.value)
-        if not backward:
-            with pytest.warns(match="`carry`") if case == "state" else contextlib.nullcontext():
-                assert_same(from_keras(source, prefix="b"), from_keras(second))
+        if case == "state":
+            assert_same(despite("`carry`", from_keras, source, prefix="b"), from_keras(second))
+        elif not backward:
+            assert_same(from_keras(source, prefix="b"), from_keras(second))
 
 
 def test_go_backwards_is_said_to_differ(k, tmp_path):

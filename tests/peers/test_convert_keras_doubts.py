@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tf_keras
-from convert_checks import assert_same, randomized, run
+from convert_checks import assert_same, despite, randomized, run
 from rnn_cases import assert_close
 from tf_keras.src.layers.rnn import cudnn_gru, cudnn_lstm
 
@@ -61,14 +61,13 @@ def test_a_mask_in_a_subclassed_model(k):
         from_keras(model)
 
 
-def test_only_a_state_of_the_models_own_making_is_pointed_out(k, tmp_path):
+def test_only_a_state_of_the_models_own_making_is_refused(k, tmp_path):
     x, h = k.Input((None, 3)), k.Input((2,))
     given = k.layers.GRU(2, name="given")(x, initial_state=h)
     model = k.Model([x, h], k.layers.GRU(2, name="made")(x, initial_state=given))
     for source in sources(model, tmp_path):
         assert from_keras(source, prefix="given")[0].hidden_size == 2
-        with pytest.warns(UserWarning, match=r"initial_state that the model computes.*`carry`"):
-            from_keras(source, prefix="made")
+        despite("initial_state that the model computes.*`carry`", from_keras, source, prefix="made")
 
 
 def test_live_layers_that_do_not_start_from_zeros(k):
@@ -82,8 +81,7 @@ def test_live_layers_that_do_not_start_from_zeros(k):
     (layer := k.layers.GRU(2, stateful=True)).build(X.shape)
     from_keras(layer)
     layer(X)
-    with pytest.warns(UserWarning, match="holds a nonzero state"):
-        from_keras(layer)
+    despite("holds a nonzero state", from_keras, layer)
 
 
 def test_dropout_that_is_always_on_parts_a_stack(k):

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import reference
 import torch
-from convert_checks import assert_same, case_for, first_h, run, stacked_states
+from convert_checks import assert_same, case_for, despite, first_h, run, stacked_states
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from rnn_cases import assert_close, draw
@@ -306,14 +306,13 @@ def test_weights_that_cannot_be_had_are_refused(nodes, message):
         from_onnx(model_of(nodes, ["X"], ["Y"], {**weights("GRU"), "huge": [2**16] * 3}))
 
 
-def test_a_learned_initial_state_is_pointed_out():
+def test_a_learned_initial_state_is_refused():
     nodes = [
         node("Expand", ["h0", "size"], ["h"]),
         node("GRU", ["X", "W", "R", "", "", "h"], ["Y"]),
     ]
     model = model_of(nodes, ["X", "size"], ["Y"], {**weights("GRU"), "h0": np.ones(4, np.float32)})
-    with pytest.warns(UserWarning, match=r"nonzero initial_h.*`carry`"):
-        from_onnx(model)
+    despite("nonzero initial_h.*`carry`", from_onnx, model)
 
 
 def test_files(tmp_path):

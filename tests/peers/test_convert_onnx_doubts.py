@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from convert_checks import assert_same, run
+from convert_checks import assert_same, despite, run
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from rnn_cases import assert_close
 from torch import nn
@@ -100,9 +100,8 @@ def starting_from(start, *others):
         lambda m, x: x[None, :, 0, :1].repeat(2, 1, 4),
     ],
 )
-def test_a_start_that_is_not_zeros_is_pointed_out(start):
-    with pytest.warns(UserWarning, match=r"initial_h.*`carry`"):
-        from_onnx(starting_from(start))
+def test_a_start_that_is_not_zeros_is_refused(start):
+    despite("initial_h.*`carry`", from_onnx, starting_from(start))
 
 
 def test_a_start_that_is_zeros_or_the_callers_converts_in_silence():
@@ -158,8 +157,7 @@ def test_a_cell_that_only_shares_torchs_names():
 
 def test_an_exported_cell_shows_its_start():
     model = exported(lambda m, x: m.cell(x[:, 0], x.new_ones(x.shape[0], 4)), cell=nn.GRUCell(3, 4))
-    with pytest.warns(UserWarning, match="nonzero initial_h"):
-        from_onnx(model)
+    despite("nonzero initial_h", from_onnx, model)
 
 
 def quantized(rnn, folder, **options):

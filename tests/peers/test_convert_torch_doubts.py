@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from convert_checks import assert_same
+from convert_checks import assert_same, despite
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -54,11 +54,25 @@ class AlwaysNoisy(nn.Module):
     "make, message",
     [
         (lambda: Residual(4, 4), "Residual with a `forward` of its own"),
-        (lambda: nn.Sequential(Scaled()), "'0' is a Scaled with a `forward`"),
-        (lambda: nn.Sequential(Scaled()).state_dict(), r"also holds \['0.gain'\]"),
         (lambda: changed(lambda m: setattr(m, "forward", abs)), "`forward` of its own"),
         (lambda: changed(lambda m: m.register_forward_hook(max)), "forward hook max"),
         (lambda: changed(lambda m: m.register_forward_pre_hook(min)), "forward hook min"),
+    ],
+)
+def test_what_is_warned_of(make, message):
+    source = make()
+    for converter in (from_torch, load_all):
+        with pytest.warns(UserWarning, match=message) as caught:
+            converter(source)
+        assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:.*`forward` of its own")
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: nn.Sequential(Scaled()), r"also holds \['0.gain'\]"),
+        (lambda: nn.Sequential(Scaled()).state_dict(), r"also holds \['0.gain'\]"),
         (lambda: with_start(0.5), "'h0' beside it.*`carry`"),
         (lambda: with_start(0.5).state_dict(), "'h0' beside it"),
         (
@@ -69,12 +83,10 @@ class AlwaysNoisy(nn.Module):
         ),
     ],
 )
-def test_what_is_warned_of(make, message):
+def test_what_is_known_to_differ(make, message):
     source = make()
     for converter in (from_torch, load_all):
-        with pytest.warns(UserWarning, match=message) as caught:
-            converter(source)
-        assert caught[0].filename == __file__
+        despite(message, converter, source)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from rnn_cases import assert_close, draw
 
@@ -59,3 +60,11 @@ def stacked_states(carry):
     if isinstance(carry[0], tuple):
         return [np.stack([h for _, h in carry]), np.stack([c for c, _ in carry])]
     return [np.stack(carry)]
+
+
+def despite(message, converter, source, **options):
+    """Converts a source that is refused with `message`, which `strict=False` makes a warning."""
+    with pytest.raises(ValueError, match=f"{message}.*pass strict=False"):
+        converter(source, **options)
+    with pytest.warns(UserWarning, match=message):
+        return converter(source, strict=False, **options)

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_rnn._checks.scalars import as_flag
 from jax_rnn._params import StackParams
 from jax_rnn.convert._core.arrays import concatenate
-from jax_rnn.convert._core.doubts import COMPARE
+from jax_rnn.convert._core.doubts import COMPARE, Difference
 from jax_rnn.convert._core.stack import (
     Cell,
     both_directions,
@@ -62,7 +63,7 @@ class Contents(NamedTuple):
 
 
 def doubted(rnn: SourceRNN, doubts: Callable[[], Iterable[str]]) -> SourceRNN:
-    """Makes `rnn` warn of `doubts()` when it is converted."""
+    """Gives `rnn` the `doubts()`, which are looked for when it is converted."""
     read = rnn.read
 
     def read_with_doubts() -> list[Cell]:
@@ -119,10 +120,10 @@ def _side_by_side(forward: list[Cell], backward: list[Cell]) -> list[Cell]:
 
 
 def convert(
-    contents: Contents, prefix: Prefix, spec_options: Mapping[str, Any]
+    contents: Contents, prefix: Prefix, strict: bool, spec_options: Mapping[str, Any]
 ) -> tuple[Any, StackParams]:
     """Builds the RNN that `prefix` chooses."""
-    rnns = contents.rnns
+    rnns, strict = contents.rnns, as_flag("strict", strict)
     if not rnns or prefix is None:
         _check_any(contents)
     if prefix is None or isinstance(prefix, str):
@@ -134,13 +135,16 @@ def convert(
     cells = _cells(chosen, in_pairs=spec_options.get("bidirectional") is True)
     if spec_options.get("bidirectional") and isinstance(prefix, list | tuple):
         cells = _paired(cells, len(prefix))
+    if strict and (refusal := _refusal(cells)):
+        raise refusal
     return build(cells, spec_options)
 
 
 def convert_all(
-    contents: Contents, spec_options: Mapping[str, Any]
+    contents: Contents, strict: bool, spec_options: Mapping[str, Any]
 ) -> dict[str, tuple[Any, StackParams]]:
     """Builds every RNN that can be converted, and warns of the others."""
+    strict = as_flag("strict", strict)
     _check_any(contents)
     readable, problems = {}, {}
     for stack in _stacks([rnn for rnn in contents.rnns if not rnn.by_name_only]):
@@ -148,9 +152,13 @@ def convert_all(
             readable[_stack_name(stack)] = _cells(stack)
         except ValueError as error:
             problems[_stack_name(stack)] = error
+    known = {name for cells in readable.values() for name in option_names(cells[0])}
+    for name, cells in list(readable.items()):
+        if strict and (refusal := _refusal(cells)):
+            problems[name] = refusal
+            del readable[name]
     if not readable:
         raise next(iter(problems.values()))
-    known = {name for cells in readable.values() for name in option_names(cells[0])}
     if unknown := [key for key in spec_options if key not in known]:
         raise TypeError(f"No RNN in `source` converts to a spec with the option `{unknown[0]}`.")
     converted = {}
@@ -162,6 +170,17 @@ def convert_all(
     for name, problem in problems.items():
         warnings.warn(f"{name!r} cannot be converted, and is left out. {problem}", stacklevel=3)
     return converted
+
+
+def _refusal(cells: Sequence[Cell]) -> ValueError | None:
+    """The error for cells whose source is known to compute something else."""
+    differences = [text for cell in cells for text in cell.doubts if isinstance(text, Difference)]
+    if not differences:
+        return None
+    return ValueError(
+        "The result would not compute what the source does. "
+        f"{' '.join(dict.fromkeys(differences))} To convert it all the same, pass strict=False."
+    )
 
 
 def _check_any(contents: Contents) -> None:

@@ -1,4 +1,4 @@
-"""Signs that a source computes more than a stock cell does, each as the text of a warning."""
+"""Signs that a source computes more than a stock cell does, each as the text of a message."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +14,10 @@ _STATE_NAME = re.compile(
     r"|(?:learned_)?init(?:ial)?_(?:[hc]x?|hidden|cell|state|carry)\w*"
     r"|(?:[hc]|hidden|cell|state|carry)_init)"
 )
+
+
+class Difference(str):
+    """A doubt that is certain: the source computes something else, so `strict` refuses it."""
 
 
 def is_from(cls: type, *packages: str) -> bool:
@@ -39,28 +43,28 @@ def own_code(name: str, module: object, methods: Iterable[str], *packages: str) 
             return
 
 
-def unused_arrays(name: str, leaves: Mapping[str, Any]) -> Iterator[str]:
-    """A warning if there are arrays among `leaves`, which a cell holds and conversion left out."""
+def unused_arrays(name: str, leaves: Mapping[str, Any]) -> Iterator[Difference]:
+    """The arrays among `leaves`, if any, which a cell holds and conversion left out."""
     names = [
         k for k, leaf in leaves.items() if isinstance(leaf, Deferred) or hasattr(leaf, "shape")
     ]
     if names:
-        yield (
+        yield Difference(
             f"{name or 'source'!r} also holds {sorted(names)[:8]}, which the stock equations do "
             f"not use and the result leaves out. {COMPARE}"
         )
 
 
-def other_start(name: str, cause: str) -> str:
-    """The warning for an RNN that does not start from zeros."""
-    return (
+def other_start(name: str, cause: str) -> Difference:
+    """What is said of an RNN that does not start from zeros."""
+    return Difference(
         f"{name or 'source'!r} {cause}. Parameters hold no initial state, and jax_rnn.rnn starts "
         "from zeros unless it is given `carry`."
     )
 
 
-def stored_states(name: str, leaves: Mapping[str, Any], separator: str) -> Iterator[str]:
-    """A warning if an array beside the RNN is named like a learned initial state."""
+def stored_states(name: str, leaves: Mapping[str, Any], separator: str) -> Iterator[Difference]:
+    """An array beside the RNN, if any, that is named like an initial state and is not zeros."""
     parent = name[: name.rfind(separator) + 1]
     for key, leaf in leaves.items():
         beside = key.startswith(parent) and _STATE_NAME.fullmatch(key[len(parent) :])

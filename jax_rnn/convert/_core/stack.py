@@ -40,7 +40,7 @@ class Cell:
     gates: int
     params: CellParams
     options: Mapping[str, Any]
-    doubts: tuple[str, ...] = ()  # Warnings of what its source may compute besides.
+    doubts: tuple[str, ...] = ()  # What its source may compute besides, or is known to.
     flips_time: str | None = None  # The setting by which its source gives the last step first.
 
     @property

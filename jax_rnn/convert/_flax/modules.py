@@ -8,7 +8,14 @@ import jax.numpy as jnp
 
 from jax_rnn._base.optional import require
 from jax_rnn.convert._core.arrays import flatten, join_name, with_slashes
-from jax_rnn.convert._core.doubts import COMPARE, inherits, may_be_nonzero, other_start, own_code
+from jax_rnn.convert._core.doubts import (
+    COMPARE,
+    Difference,
+    inherits,
+    may_be_nonzero,
+    other_start,
+    own_code,
+)
 from jax_rnn.convert._core.stack import Cell
 
 _STOCK = (
@@ -100,7 +107,7 @@ def module_doubts(name: str, modules: Mapping[str, Any]) -> Iterator[str]:
     if "layer_instance" in name.split("/") or any(
         is_a(m, n) for m in around.values() for n in _NORMS
     ):
-        yield (
+        yield Difference(
             f"{name!r} is inside a WeightNorm or SpectralNorm, and the result has its weights as "
             f"they are stored, before that rescales them. {COMPARE}"
         )

@@ -31,7 +31,11 @@ _DENSE = re.compile(r"[^/]+/(kernel|bias)")
 
 
 def from_flax(
-    source: PyTree | FilePath, *, prefix: Prefix = None, **spec_options: SpecOption
+    source: PyTree | FilePath,
+    *,
+    prefix: Prefix = None,
+    strict: bool = True,
+    **spec_options: SpecOption,
 ) -> tuple[StockSpec, Params]:
     """Converts `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` and `SimpleCell`, of Linen and NNX.
 
@@ -45,6 +49,8 @@ def from_flax(
             from `flax.serialization`, `.npz` or `.safetensors`.
         prefix: Chooses among several cells by path. A list of paths stacks them, and with
             `bidirectional=True` is read in pairs, forward then backward.
+        strict: Whether to refuse a cell with further arrays, a wrapper that normalizes its weights,
+            or a start that is not zeros. If False, that is a warning.
         **spec_options: What parameters alone do not record: `gate_fn`, `activation_fn` and
             `reverse` if they are not Flax's defaults, and a `SimpleCell`'s `nonlinearity`. Our own
             checkpoints record no option that leaves the shapes alone, and a flat one no sizes.
@@ -57,8 +63,8 @@ def from_flax(
             converted exactly.
 
     Warns:
-        UserWarning: If a cell or its wrapper has code or arrays of its own, does not start from
-            zeros, or is hidden in a compact method of a bound module.
+        UserWarning: If a cell or its wrapper has code of its own, gives its outputs last step
+            first, or is hidden in a compact method of a bound module.
 
     Examples:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, jax_rnn
@@ -70,7 +76,7 @@ def from_flax(
         >>> bool(jnp.allclose(y, layer.apply(variables, x), atol=1e-3))
         True
     """
-    return convert(contents(source, spec_options), prefix, spec_options)
+    return convert(contents(source, spec_options), prefix, strict, spec_options)
 
 
 def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:

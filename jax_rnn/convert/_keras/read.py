@@ -48,6 +48,7 @@ def from_keras(
     source: KerasLayer | NamedArrays | Sequence[object] | FilePath,
     *,
     prefix: Prefix = None,
+    strict: bool = True,
     **spec_options: SpecOption,
 ) -> tuple[StockSpec, Params]:
     """Converts `LSTM`, `GRU`, `SimpleRNN`, `RNN`, `Bidirectional` and cells, of Keras 2 and 3.
@@ -61,6 +62,8 @@ def from_keras(
             `.weights.h5`, the `.weights.json` of its shards, `.npz`, or a TensorFlow checkpoint
             from `save_weights`.
         prefix: Chooses among several RNNs by layer name. A list of names stacks them.
+        strict: Whether to refuse a layer that starts from a state of the model's own making, or
+            from the one that it holds as `stateful`. If False, that is a warning.
         **spec_options: What the source does not record. Weights alone need `gate_fn`, as a
             function or a name such as `"sigmoid"`, or a SimpleRNN's `nonlinearity`; give them
             `activation_fn` and `reverse` too if those were not Keras's defaults.
@@ -73,8 +76,8 @@ def from_keras(
             converted exactly.
 
     Warns:
-        UserWarning: If the model masks the layer's steps or gives it a state of its own making,
-            and for `go_backwards`, whose outputs Keras leaves last step first.
+        UserWarning: If the model masks the layer's steps, and for `go_backwards`, whose outputs
+            Keras leaves last step first.
 
     Examples:
         >>> import numpy as np, jax_rnn
@@ -84,7 +87,7 @@ def from_keras(
         >>> spec == jax_rnn.LSTMSpec(3, 4)
         True
     """
-    return convert(contents(source), prefix, spec_options)
+    return convert(contents(source), prefix, strict, spec_options)
 
 
 def contents(source: Any) -> Contents:

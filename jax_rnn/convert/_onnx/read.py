@@ -44,18 +44,22 @@ def from_onnx(
     source: OnnxModel | OnnxProgram | bytes | FilePath,
     *,
     prefix: Prefix = None,
+    strict: bool = True,
     **spec_options: SpecOption,
 ) -> tuple[StockSpec, Params]:
     """Converts the LSTM, GRU and RNN nodes of an ONNX model, in its graph or in subgraphs.
 
     Nodes that feed one another with only a change of layout between them give one stack. Weights
-    may be constants or computed from constants. An `LSTMCell` or `GRUCell` that PyTorch exported
-    as `Gemm` nodes is found by its weights' names, and its equations are checked. ONNX Runtime's
-    `DynamicQuantizeLSTM` gives float32 weights, and runs without rounding its inputs to 8 bits.
+    may be constants or computed from constants, as by `DequantizeLinear`. An `LSTMCell` or
+    `GRUCell` that PyTorch exported as `Gemm` nodes is found by its weights' names, and its
+    equations are checked. ONNX Runtime's `DynamicQuantizeLSTM` gives float32 weights, and runs
+    without rounding its inputs to 8 bits.
 
     Args:
         source: An `onnx.ModelProto`, its bytes, or the path of an `.onnx` file.
         prefix: Chooses among several RNNs by node name. A list of names stacks them.
+        strict: Whether to refuse a model that makes its own initial state, which `rnn` takes as an
+            argument. If False, that is a warning.
         **spec_options: Further options of the spec, such as `dropout`.
 
     Returns:
@@ -66,11 +70,10 @@ def from_onnx(
             `input_forget` or activations that a spec cannot express.
 
     Warns:
-        UserWarning: If the model makes its own initial state or lengths, which `rnn` takes as
-            arguments; has operations in a stack that are not known to be idle; or has quantized
-            weights on which ONNX Runtime can saturate.
+        UserWarning: If the model fixes its lengths, has operations in a stack that are not known to
+            be idle, or has quantized weights on which ONNX Runtime can saturate.
     """
-    return convert(contents(source), prefix, spec_options)
+    return convert(contents(source), prefix, strict, spec_options)
 
 
 def is_model(source: object) -> bool:

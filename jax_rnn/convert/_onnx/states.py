@@ -19,7 +19,7 @@ _MAX_DEPTH = 100
 
 
 def state_doubts(name: str, graph: Graph, x: str, states: Mapping[str, str]) -> Iterator[str]:
-    """A warning unless each state, by role, is zeros or an input that the caller passes."""
+    """A difference unless each state, by role, is zeros or an input that the caller passes."""
     constant, computed = [], []
     for role, value in states.items():
         sources = _sources(graph, value, {}) if value else set()

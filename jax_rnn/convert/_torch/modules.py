@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_rnn._base.optional import require
-from jax_rnn.convert._core.doubts import COMPARE, inherits, own_code
+from jax_rnn.convert._core.doubts import COMPARE, Difference, inherits, own_code
 
 _CLASSES = ("LSTM", "GRU", "RNN", "RNNBase", "LSTMCell", "GRUCell", "RNNCell")
 _IN_A_CALL = ("forward", "__call__", "_call_impl", "permute_hidden", "_update_flat_weights")
@@ -43,8 +43,10 @@ def read_module(root: Any) -> tuple[dict[str, Any], dict[str, Settings]]:
             state[scope + weight], random = _in_evaluation(steps)
             if random:
                 settings[name].doubts.append(
-                    f"{scope + weight!r} has a parametrization that is random even in eval mode, "
-                    "and the result holds one draw of it."
+                    Difference(
+                        f"{scope + weight!r} has a parametrization that is random even in eval mode, "
+                        "and the result holds one draw of it."
+                    )
                 )
     return state, settings
 

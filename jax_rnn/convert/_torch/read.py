@@ -47,6 +47,7 @@ def from_torch(
     source: TorchModule | NamedArrays | FilePath,
     *,
     prefix: Prefix = None,
+    strict: bool = True,
     **spec_options: SpecOption,
 ) -> tuple[Spec, StackParams]:
     """Converts `torch.nn.LSTM`, `GRU` and `RNN`, their cells, and three layers with matrix states.
@@ -62,6 +63,8 @@ def from_torch(
             training checkpoint; or the path of one, as `.pt` (none of whose code is run),
             `.safetensors`, the JSON index of their shards, or `.npz`.
         prefix: Chooses among several RNNs, as in `"encoder.lstm"`. A list of names stacks them.
+        strict: Whether to refuse an RNN with further arrays, a learned initial state or a random
+            parametrization. If False, that is a warning.
         **spec_options: What the source does not record. The state dict of an `nn.RNN` needs
             `nonlinearity`, and only a live module gives `dropout`. That of a Gated DeltaNet needs
             `num_key_heads`, and that of a Mamba-2 `num_groups`.
@@ -74,8 +77,7 @@ def from_torch(
             converted exactly.
 
     Warns:
-        UserWarning: If the RNN has a `forward` or a hook of its own, further arrays, or what looks
-            like a learned initial state.
+        UserWarning: If the RNN has a `forward` or a hook of its own.
 
     Examples:
         >>> import numpy as np, jax_rnn
@@ -88,7 +90,7 @@ def from_torch(
         >>> spec == jax_rnn.LSTMSpec(3, 4, bias=False)
         True
     """
-    return convert(contents(source, spec_options), prefix, spec_options)
+    return convert(contents(source, spec_options), prefix, strict, spec_options)
 
 
 def contents(source: Any, spec_options: Mapping[str, SpecOption]) -> Contents:
@@ -155,7 +157,8 @@ def _doubts(scope: str, state: Mapping[str, Any], live: Settings | None) -> Iter
     yield from stored_states(name, state, ".")
     if live is not None:
         yield from live.doubts
-    elif not scope.endswith("_"):  # Only a subclass has more in its own part of a state dict.
+    # Only a subclass has more in its own part of a state dict, and stock code reads none of it.
+    if (live is None or live.doubts) and not scope.endswith("_"):
         inside = {k: v for k, v in state.items() if k.startswith(scope) and not _KEY.fullmatch(k)}
         yield from unused_arrays(name, inside)
 
