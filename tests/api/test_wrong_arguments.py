@@ -15,6 +15,7 @@ IN_PEER_TESTS = (convert.from_onnx, convert.to_onnx)
 
 def test_every_public_callable_has_a_call():
     names = [module.name for module in pkgutil.iter_modules(jax_rnn.__path__)]
+    names.remove("keras")  # Keras checks its layers' arguments.
     modules = [importlib.import_module(f"jax_rnn.{name}") for name in names if name[0] != "_"]
     covered = [*(call.covers for call in CALLS), *IN_PEER_TESTS]
     missed = [

@@ -95,6 +95,7 @@ def test_jet_takes_a_step_of_the_scan():
 
 def public_values():
     names = [module.name for module in pkgutil.iter_modules(jax_rnn.__path__)]
+    names.remove("keras")  # It needs Keras, and has only layers.
     if importlib.util.find_spec("flax") is None:  # As on the newest JAX.
         names = [name for name in names if name not in ("linen", "nnx")]
     modules = [importlib.import_module(f"jax_rnn.{name}") for name in names if name[0] != "_"]

@@ -12,6 +12,7 @@ import tf_keras
 from convert_checks import assert_same, case_for, despite, first_h, randomized, run, stacked_states
 from rnn_cases import assert_close
 
+import jax_rnn.keras
 from jax_rnn.convert import from_keras, keras2_hard_sigmoid
 
 pytestmark = pytest.mark.filterwarnings(
@@ -326,3 +327,10 @@ def test_a_file_as_keras_2_1_wrote_it(tmp_path):
     with h5py.File(tmp_path / "old.h5", "r+") as file:
         del file.attrs["model_config"]
     assert_all_match([tmp_path / "old.h5"], model(X), prefix="gru_1", gate_fn=keras2_hard_sigmoid)
+
+
+@pytest.mark.parametrize("name", jax_rnn.keras.__all__)
+def test_our_layers_refuse_this_backend(name):
+    argument = keras.layers.GRUCell(2) if name == "RNN" else 2
+    with pytest.raises(RuntimeError, match=f"{name} needs Keras's JAX backend.*is 'tensorflow'"):
+        getattr(jax_rnn.keras, name)(argument)

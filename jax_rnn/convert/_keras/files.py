@@ -30,6 +30,7 @@ Entry: TypeAlias = Mapping[str, Any]  # A layer as Keras serializes it: `class_n
 
 WEIGHT_NAMES = ("kernel", "recurrent_kernel", "bias")
 _CELL_PATH = re.compile(r"(^|/|_)cell(_\d+)?$")
+_OURS = "jax_rnn>"  # How the registered names of our layers begin.
 _NEEDED = "a Keras layer or model, a mapping of its weights, or a .keras or .h5 file"
 
 
@@ -84,6 +85,18 @@ def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
+def _parse_config(text: str | bytes) -> Entry:
+    return json.loads(text, object_hook=_as_stock)
+
+
+def _as_stock(entry: dict[str, Any]) -> dict[str, Any]:
+    """A layer of `jax_rnn.keras` as the one of Keras's whose results it has."""
+    name = entry.get("registered_name", entry.get("class_name"))
+    if isinstance(name, str) and name.startswith(_OURS):
+        return {**entry, "module": "keras.layers", "class_name": name.removeprefix(_OURS)}
+    return entry
+
+
 def _read_archive(path: Path) -> Saved:
     require("h5py", "keras")
     with reading(path), contextlib.ExitStack() as stack:
@@ -104,7 +117,7 @@ def _read_archive(path: Path) -> Saved:
             with archive.open("model.weights.h5") as member_file:
                 shutil.copyfileobj(member_file, weights)
         saved = _parse_hdf5(weights)
-        saved.model = json.loads((folder / "config.json").read_bytes())
+        saved.model = _parse_config((folder / "config.json").read_bytes())
         metadata = json.loads((folder / "metadata.json").read_bytes())
         saved.version = _text(metadata.get("keras_version", ""))
         return saved
@@ -136,7 +149,7 @@ def _parse_hdf5(source: Path | IO[bytes]) -> Saved:
                 weights[f"{layer}/{name}"] = root[layer][name]
         cells = {path: _read_all(arrays) for path, arrays in _named_cells(weights).items()}
         config = file.attrs.get("model_config")
-        model = None if config is None else json.loads(config)
+        model = None if config is None else _parse_config(config)
         return Saved(cells, model, _text(root.attrs.get("keras_version", "")))
 
 

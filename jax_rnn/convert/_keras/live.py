@@ -42,7 +42,7 @@ def _describe(layer: Any) -> Entry:
     )
     config = {key: getattr(layer, key) for key in _SETTINGS if hasattr(layer, key)}
     entry: dict[str, Any] = {"class_name": class_name, "config": config}
-    entry["doubts"] = list(own_code(layer.name, layer, _IN_A_CALL, *PACKAGES))
+    entry["doubts"] = list(own_code(layer.name, layer, _IN_A_CALL, *PACKAGES, "jax_rnn.keras"))
     if getattr(layer, "stateful", False) and "go_backwards" in config:
         variables = flatten(layer.states, "/", is_leaf=lambda state: hasattr(state, "numpy"))
         if any(may_be_nonzero(variable.numpy()) for variable in variables.values()):
