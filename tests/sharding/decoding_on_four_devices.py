@@ -96,6 +96,27 @@ def test_ctc_and_the_loss(kind):
         assert_same(jax.jit(run)(*place(arguments, mesh, "data")), expected)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Manual])
+def test_transducers(kind):
+    def run(logits, lengths):
+        labels, start = 1 + logits[:, 0, 1:, 1:].argmin(-1), np.zeros((len(logits), 4), np.float32)
+
+        def loss(logits):
+            return decoding.transducer_loss(logits, labels, seq_lengths=lengths).sum()
+
+        encoded, options = logits[:, :, 0], {"max_tokens": 6, "seq_lengths": lengths}
+        return jax.grad(loss)(logits), decoding.transducer_greedy(
+            encoded, step, jnp.add, start, **options
+        )
+
+    mesh, arguments = explicit_mesh(), (normal(4, 5, 3, 4), np.int32([5, 2, 1, 4]))
+    expected = jax.jit(run)(*arguments)
+    if kind == AxisType.Manual:
+        run = jax.shard_map(run, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(run)(*place(arguments, mesh, "data")), expected)
+
+
 def test_attention_under_beam_search_and_its_gradients():
     noisy = attention.Luong(3, 2, alignment=attention.Monotonic(noise=1.0))
     spec = attention.AttentionWrapper(

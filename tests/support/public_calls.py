@@ -119,6 +119,9 @@ def decoding_calls():
     yield call(decoding.sequence_loss, ones(2, 4, 5), tokens)
     yield call(decoding.ctc_greedy, ones(2, 4, 5))
     yield call(decoding.ctc_beam_search, ones(2, 4, 5), beam_size=2)
+    yield call(decoding.transducer_loss, ones(2, 3, 5, 6), tokens)
+    networks = cell, lambda frame, features: features
+    yield call(decoding.transducer_greedy, ones(2, 4, 5), *networks, state, max_tokens=3)
 
 
 def converter_calls():
