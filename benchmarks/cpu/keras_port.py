@@ -1,9 +1,8 @@
 """What a Keras model gains from `jax_rnn.keras`: a step of `fit` on padded text. Needs Keras."""
 
-# ruff: noqa: E402  Keras reads its backend when it is imported.
 import os
 
-os.environ["KERAS_BACKEND"] = "jax"
+os.environ["KERAS_BACKEND"] = "jax"  # Keras reads it when it is imported.
 
 import argparse
 import warnings
@@ -40,7 +39,7 @@ def contestants(
     rows, steps, units = size
     rng = np.random.default_rng(0)
     lengths = rng.integers(round(shortest * steps), steps + 1, (BATCHES * rows, 1))
-    tokens = np.int32(rng.integers(1, VOCABULARY, (len(lengths), steps)))
+    tokens = rng.integers(1, VOCABULARY, (len(lengths), steps), np.int32)
     tokens = np.where(np.arange(steps) < lengths, tokens, 0)
     labels = np.float32(tokens[:, :1] % 2)
 

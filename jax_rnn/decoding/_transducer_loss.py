@@ -112,7 +112,7 @@ def _clipped(lengths: Array | None, rows: int, most: int) -> Array:
 
 
 def _sum_over_paths(of_blank: Array, of_label: Array, frames: Array, counts: Array) -> Array:
-    """Each row's log-probability. A diagonal's nodes, with equal t + u, need only the one before."""
+    """Each row's log-probability. A diagonal, of equal t + u, needs only the one before."""
     blanks, labels = _by_diagonal(of_blank), _by_diagonal(of_label)
     place = jnp.arange(of_blank.shape[2], dtype=jnp.int32)[None]
     diagonal = jnp.arange(blanks.shape[0], dtype=jnp.int32)[:, None]

@@ -104,7 +104,7 @@ def test_a_node(op, attributes, direction):
     ],
 )
 def test_weights_and_states_that_are_quantized(opset, domain, dtype, scale_shape):
-    """W is stored in integers. R and the state are rounded in the graph, as training leaves them."""
+    """W is stored in integers. R and the state are rounded in the graph, as in training."""
     rng, constants = np.random.default_rng(0), weights("LSTM")
     constants["W8"] = rng.integers(0, 100, constants.pop("W").shape).astype(dtype)
     constants["scale"] = np.float32(rng.uniform(0.01, 0.02, scale_shape))

@@ -67,7 +67,6 @@ def test_what_is_warned_of(make, message):
         assert caught[0].filename == __file__
 
 
-@pytest.mark.filterwarnings("ignore:.*`forward` of its own")
 @pytest.mark.parametrize(
     "make, message",
     [

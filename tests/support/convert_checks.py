@@ -1,5 +1,7 @@
 """What the converters' tests share."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -66,5 +68,7 @@ def despite(message, converter, source, **options):
     """Converts a source that is refused with `message`, which `strict=False` makes a warning."""
     with pytest.raises(ValueError, match=f"{message}.*pass strict=False"):
         converter(source, **options)
-    with pytest.warns(UserWarning, match=message):
-        return converter(source, strict=False, **options)
+    with pytest.warns(UserWarning) as caught:
+        converted = converter(source, strict=False, **options)
+    assert any(re.search(message, str(warning.message)) for warning in caught)
+    return converted

@@ -38,8 +38,8 @@ DESCRIPTIONS = {
     "nested": "a zip archive with a model inside; unpack it first",
     "nested_keras": "a zip archive with a Keras model inside; unpack it first, and pass the .keras "
     "file or the model's folder to from_keras",
-    "graph": "a frozen TensorFlow graph (a GraphDef), which is not read; pass the checkpoint that it "
-    "was made from to from_tf1, or its Const nodes as {node.name: "
+    "graph": "a frozen TensorFlow graph (a GraphDef), which is not read; pass the checkpoint that "
+    "it was made from to from_tf1, or its Const nodes as {node.name: "
     "tf.make_ndarray(node.attr['value'].tensor)}, or export it with tf2onnx for from_onnx",
     "saved_model": "the graph of a TensorFlow SavedModel, whose weights are beside it; pass its "
     "folder to from_tf1, or load it with Keras and pass the model to from_keras",

@@ -70,8 +70,8 @@ def _trace(graph: Graph, value: str, known: dict[str, set[Source]], depth: int) 
     if node.op_type == "ConstantOfShape":
         return {"constant" if graph.fill_value(node).any() else "zeros"}
     if node.op_type == "DequantizeLinear" and node.input:
-        # Quantizing a state and undoing that only rounds it.
-        if (unrounded := graph.behind(node.input[0], ("QuantizeLinear",))) != node.input[0]:
+        unrounded = graph.behind(node.input[0], ("QuantizeLinear",))
+        if unrounded != node.input[0]:  # Quantizing a state and undoing that only rounds it.
             return _sources(graph, unrounded, known, depth)
     if node.op_type == "If":
         index, sources = list(node.output).index(value), set()

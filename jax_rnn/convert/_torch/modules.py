@@ -44,8 +44,8 @@ def read_module(root: Any) -> tuple[dict[str, Any], dict[str, Settings]]:
             if random:
                 settings[name].doubts.append(
                     Difference(
-                        f"{scope + weight!r} has a parametrization that is random even in eval mode, "
-                        "and the result holds one draw of it."
+                        f"{scope + weight!r} has a parametrization that is random even in eval "
+                        "mode, and the result holds one draw of it."
                     )
                 )
     return state, settings
