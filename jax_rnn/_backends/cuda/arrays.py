@@ -47,7 +47,7 @@ class Arrays(NamedTuple):
     @property
     def mail(self) -> int:
         """The number of the last argument."""
-        return sum(map(len, self))
+        return sum(len(getattr(self, field)) for field in self._fields)
 
 
 def arrays_of(step: Step) -> Arrays:
