@@ -190,7 +190,7 @@ def _product(
 ) -> jax.Array:
     leading, last = vectors.shape[:-1], vectors.ndim - 1
     if len(blocks) == 1:
-        return _dot(vectors, blocks[0], (((last,), (0,)), ((), ())), precision, dtype)
+        return _dot(vectors, blocks.squeeze(0), (((last,), (0,)), ((), ())), precision, dtype)
     parts = vectors.reshape(*leading, len(blocks), -1)
     sums = _dot(parts, blocks, (((last + 1,), (1,)), ((last,), (0,))), precision, dtype)
     return jnp.moveaxis(sums, 0, -2).reshape(*leading, -1)
