@@ -132,6 +132,15 @@ def called_jaxpr(eqn: Any) -> Any:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
+def search_jaxpr(eqn: Any) -> Any:
+    """If the equation is newer JAX's `searchsorted`, the jaxpr that it stands for."""
+    kind = type(eqn.params.get("_prim"))
+    if (kind.__module__, kind.__name__) != ("jax._src.numpy.hijax", "SearchSorted"):
+        return None
+    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    return jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))
+
+
 def scan_operand_counts(eqn: Any) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are its carry."""
     if "num_carry" in eqn.params:

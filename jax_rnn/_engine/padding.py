@@ -39,12 +39,15 @@ def needs_of(cell: Traced, arguments_by_row: Sequence[bool], batch_shape: Shape)
     def examine(constants_by_row: Sequence[bool]) -> rows_apart.Finding:
         return rows_apart.examine(cell.jaxpr, [*constants_by_row, *arguments_by_row], batch_shape)
 
-    by_row = [False] * len(cell.jaxpr.constvars)
+    # Newer JAX counts constants that have no values among the arguments.
+    variables = [*cell.jaxpr.constvars, *cell.jaxpr.invars]
+    constants = variables[: len(variables) - len(arguments_by_row)]
+    by_row = [False] * len(constants)
     finding = examine(by_row)
     if not finding.is_apart:
         return None
     # A shape only suggests that a constant has rows. It has them if they stay apart with the rest.
-    for number, var in enumerate(cell.jaxpr.constvars):
+    for number, var in enumerate(constants):
         if var.aval.shape[: len(batch_shape)] == batch_shape and set(batch_shape) - {1}:
             by_row[number] = True
             by_row[number] = examine(by_row).is_apart

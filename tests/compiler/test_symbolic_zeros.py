@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from own_scan import H, W, X, assert_like_scan, gradient_of, has_compiled_gradient, scan, twice
+from own_scan import H, W, X, assert_like_scan, gradient_of, has_compiled_gradient, twice
 
 SILENT_AT_FIRST = X * (np.arange(6) > 0)[:, None].astype("f")
 CHUNKS = pytest.mark.parametrize("checkpoint_every", [None, 4])
@@ -96,15 +96,13 @@ def test_a_weight_that_reaches_nothing_has_a_gradient_of_zero():
 
 @pytest.mark.parametrize("linear_in", ["carry", "inputs"])
 def test_a_linear_cell_can_be_transposed(linear_in):
-    def transposed(run):
-        def transpose(function, *arguments):
-            if run is scan:  # JAX 0.8 cannot transpose its own in the inputs.
-                return jax.vjp(function, *arguments)[1]
-            return jax.linear_transpose(function, *arguments)
+    if linear_in == "inputs" and jax.__version_info__ < (0, 9):
+        pytest.skip("this JAX cannot transpose `lax.scan` itself in its inputs")
 
+    def transposed(run):
         if linear_in == "carry":
-            return transpose(lambda h: run(lambda h, _: twice(h @ W), h, X)[1], H)(X)
+            return jax.linear_transpose(lambda h: run(lambda h, _: twice(h @ W), h, X)[1], H)(X)
         cell = lambda h, x: twice(h @ W + x)  # noqa: E731
-        return transpose(lambda h, x: run(cell, h, x)[0], H, X)(H)
+        return jax.linear_transpose(lambda h, x: run(cell, h, x)[0], H, X)(H)
 
     assert_like_scan(transposed)

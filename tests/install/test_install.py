@@ -104,7 +104,7 @@ def assert_passes(environment, folders, left_out=()):
     same_versions = [f"{name}=={environment.version_of(name)}" for name in ("jax", "numpy")]
     tools = "chex", "flatbuffers", "hypothesis", "pytest", "pytest-xdist"
     environment.pip("install", *tools, *same_versions)
-    for name in ("benchmarks", "docs", "examples", "tests"):
+    for name in ("benchmarks", "docs", "examples", "ffi", "tests"):
         shutil.copytree(ROOT / name, environment.work / name, dirs_exist_ok=True)
     for path in (ROOT / "pyproject.toml", Path(__file__).with_name("one_case_each.py")):
         shutil.copy(path, environment.work)

@@ -152,7 +152,7 @@ def _inner_jaxpr(eqn: Any, keep_rules: bool) -> Any:
         return inner_loops.unrolled(eqn)
     if eqn.primitive.name == "cond" and _is_same_on_each_platform(eqn):
         return eqn.params["branches"][-1]
-    return compat.called_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
+    return compat.called_jaxpr(eqn) or compat.search_jaxpr(eqn) or autodiff.defining_jaxpr(eqn)
 
 
 def is_call_with_rule(eqn: Any) -> bool:
