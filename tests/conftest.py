@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import itertools
 import os
 import zlib
 
@@ -30,6 +32,17 @@ def pytest_configure(config):
     if jax.__version_info__ < (0, 11):  # This compiles four times faster. Newer XLA aborts on it.
         flags = os.getenv("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+
+
+_files_run = itertools.count(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_programs():
+    """Each compiled program takes memory maps, and XLA crashes past the limit of those."""
+    if next(_files_run) % 20 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @functools.cache
