@@ -63,9 +63,16 @@ class Traced:
         return self._rules is not None
 
     @property
+    def variables(self) -> tuple[list[Any], list[Any]]:
+        """Those of the constants and of the arguments. Newer JAX lists them all as arguments."""
+        variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
+        count = len(variables) - self.in_tree.num_leaves
+        return variables[:count], variables[count:]
+
+    @property
     def argument_types(self) -> PyTree:
         """The abstract values of the arguments."""
-        return jax.tree.unflatten(self.in_tree, [var.aval for var in self.jaxpr.invars])
+        return jax.tree.unflatten(self.in_tree, [var.aval for var in self.variables[1]])
 
     @property
     def result_types(self) -> PyTree:

@@ -39,9 +39,7 @@ def needs_of(cell: Traced, arguments_by_row: Sequence[bool], batch_shape: Shape)
     def examine(constants_by_row: Sequence[bool]) -> rows_apart.Finding:
         return rows_apart.examine(cell.jaxpr, [*constants_by_row, *arguments_by_row], batch_shape)
 
-    # Newer JAX counts constants that have no values among the arguments.
-    variables = [*cell.jaxpr.constvars, *cell.jaxpr.invars]
-    constants = variables[: len(variables) - len(arguments_by_row)]
+    constants = cell.variables[0]
     by_row = [False] * len(constants)
     finding = examine(by_row)
     if not finding.is_apart:

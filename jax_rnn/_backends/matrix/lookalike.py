@@ -50,7 +50,7 @@ def _has_a_matrix_state(loop: Loop, arrays: Arrays) -> bool:
     jaxpr, count = loop.cell.jaxpr, len(jax.tree.leaves(arrays.carry))
     arguments = [
         _Value(var.aval.shape, frozenset({number} if number < count else ()))
-        for number, var in enumerate(jaxpr.invars)
+        for number, var in enumerate(loop.cell.variables[1])
     ]
     for number, new in enumerate(_follow(jaxpr, arguments)[:count]):
         if len(new.shape) >= len(loop.settings.batch_shape) + 2 and number not in new.nonlinear:
@@ -64,7 +64,7 @@ def _has_a_matrix_state(loop: Loop, arrays: Arrays) -> bool:
 
 def _follow(jaxpr: Any, arguments: Sequence[_Value]) -> list[_Value]:
     """The results, seen through calls of `jit`."""
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    known = dict(zip(jaxpr.invars[len(jaxpr.invars) - len(arguments) :], arguments, strict=True))
 
     def read(var: Any) -> _Value:
         is_known = not isinstance(var, core.Literal) and var in known
