@@ -62,11 +62,11 @@ def test_targets_are_named_for_what_they_run(implementation):
     training = cases.kernel_calls(cases.train.lower(draw(), implementation))
     assert all(name.startswith(f"jax_rnn_{implementation}_") for name in inference + training)
     assert not any("backward" in name for name in inference)
-    is_native = implementation in ("cpu", "cudnn")
+    is_native = implementation in ("cpu", "cuda", "cudnn")
     assert bool(inference) == any("backward" in name for name in training) == is_native
 
 
-@cases.on(None, "cpu", "cudnn")
+@cases.on(None, "cpu", "cuda", "cudnn")
 def test_grad_leaves_no_loop_to_xla(implementation):
     lowered = jax.jit(gradient(implementation)).lower(draw())
     assert any("backward" in name for name in cases.kernel_calls(lowered))
