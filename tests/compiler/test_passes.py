@@ -67,6 +67,23 @@ def test_each_pass_keeps_the_values(seed, monkeypatch):
         assert_close(results, first)
 
 
+def test_a_transposed_matrix_state_is_not_joined_from_its_rows():
+    def step(state, x):
+        state = (
+            jax.nn.sigmoid(x[:, :2, None, None]) * state + x[:, None, :, None] * x[:, None, None]
+        )
+        return state, jnp.einsum("bhkv,bk->bhv", state, x)
+
+    rng = np.random.default_rng(0)
+    arrays = [np.float32(rng.normal(size=shape)) for shape in [(3, 2, 40, 40), (3, 4, 40)]]
+    ours, scan = (
+        jax.jit(functools.partial(jax_rnn.unroll, step, implementation=name)).lower(*arrays)
+        for name in ("hoisted", "xla")
+    )
+    assert ours.as_text().count("stablehlo.slice") < 40
+    assert_close(ours.compile()(*arrays), scan.compile()(*arrays))
+
+
 def test_the_verifier_refuses_what_is_malformed():
     graph, f32 = ir.Graph(), np.dtype("f")
     h = graph.add(ir.Input("carry", 0), [], 4, f32)

@@ -73,7 +73,7 @@ def encode(case, dtype="float32", is_packed=False):
     fresh = None
     if "resets" in case.steps:
         ways = [runs_backward(spec, way) for way in range(spec.num_directions)]
-        fresh = np.stack([restarts(case.steps["resets"], real, backward=b) for b in ways], -1)
+        fresh = np.stack([restarts(case.steps["resets"], real, reverse=b) for b in ways], -1)
     arrays = [np.int64(sizes), np.float32(options), case.with_padding(np.nan).inputs]
     arrays += [None if real.all() else real, fresh, case.cotangent[1]]
     for cell, carry, d_carry in zip(cells, case.carry, case.cotangent[0], strict=True):

@@ -19,6 +19,7 @@ from jax_rnn._compiler.ir.operations import OPERATIONS, is_integer
 from jax_rnn._compiler.ir.program import needed_for
 from jax_rnn._compiler.ir.shared import Shared
 
+_FEW_PIECES = 16
 _REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
@@ -79,6 +80,8 @@ class Values:
         return with_rows_placed_like(spread, self._like) if is_new else spread
 
     def _compute(self, node: Node) -> jax.Array:
+        if isinstance(node.op, ir.Join) and (view := _as_a_view(node)):
+            return _permuted(self._compute(view[0]), view[1])
         arrays = list(map(self._read, node.inputs))
         leading = max((array.shape[:-1] for array in arrays), key=len, default=())
         pairs = zip(arrays, node.inputs, strict=True)
@@ -135,6 +138,22 @@ class Values:
             case ir.Product(matrix, precision):
                 return _product(arrays[0], self._shared(matrix.upright), precision, node.dtype)
         raise LookupError(f"{node.op} has no value at a step, and was not given one")
+
+
+def _as_a_view(join: Node) -> tuple[Node, np.ndarray] | None:
+    """If many pieces only transpose or repeat a few nodes: the join of those, and the columns.
+
+    XLA takes long to compile a concatenation of hundreds.
+    """
+    sources = dict.fromkeys(ref.node for ref in join.inputs)
+    if len(join.inputs) <= max(_FEW_PIECES, len(sources)):
+        return None
+    firsts = dict(zip(sources, np.cumsum([0, *(node.width for node in sources)]), strict=False))
+    pieces = [firsts[r.node] + r.start + np.arange(r.width) * (not r.repeated) for r in join.inputs]
+    columns, width = np.concatenate(pieces), sum(node.width for node in sources)
+    if len(np.unique(columns)) < width or strides.axes_of(columns) is None:
+        return None
+    return Node(ir.Join(), tuple(node.whole for node in sources), width, join.dtype), columns
 
 
 def _columns(array: jax.Array, start: int, stop: int) -> jax.Array:
